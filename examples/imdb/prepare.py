@@ -1,0 +1,54 @@
+"""Turn a TSV of film reviews, with the columns Sentiment and Text, into files for SFT, a reward model and PPO."""
+
+import argparse
+import csv
+import json
+import random
+from collections.abc import Iterable
+from pathlib import Path
+
+HELD_OUT = 0.2
+OPENING_WORDS = 72  # about 96 tokens
+ENDING_WORDS = 48
+PROMPT_WORDS = 6
+
+Review = tuple[bool, list[str]]
+
+
+def read_reviews(path: Path) -> list[Review]:
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file, delimiter="\t"))
+    return [(row["Sentiment"].lower() == "positive", row["Text"].replace("<br />", " ").split()) for row in rows]
+
+
+def pairs(reviews: list[Review], words: slice, shift: int = 0) -> list[dict[str, str]]:
+    """Each positive review against a negative one."""
+    good, bad = ([" ".join(text[words]) for positive, text in reviews if positive == side] for side in (True, False))
+    return [{"chosen": text, "rejected": bad[(index + shift) % len(bad)]} for index, text in enumerate(good)]
+
+
+def write(path: Path, rows: Iterable[dict[str, str]]) -> None:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("reviews", type=Path)
+    parser.add_argument("out", type=Path)
+    options = parser.parse_args()
+    reviews = read_reviews(options.reviews)
+    random.Random(0).shuffle(reviews)
+    cut = int(len(reviews) * HELD_OUT)
+    held_out, train = reviews[:cut], reviews[cut:]
+    opening, ending = slice(OPENING_WORDS), slice(-ENDING_WORDS, None)
+
+    options.out.mkdir(parents=True, exist_ok=True)
+    for split, part in (("train", train), ("val", held_out)):
+        write(options.out / f"sft_{split}.jsonl", ({"text": " ".join(text[opening])} for _, text in part))
+        write(options.out / f"prompts_{split}.jsonl", ({"prompt": " ".join(text[:PROMPT_WORDS])} for _, text in part))
+    write(options.out / "pairs_train.jsonl", pairs(train, opening) + pairs(train, ending))
+    write(options.out / "pairs_val.jsonl", (pair for shift in range(3) for pair in pairs(held_out, opening, shift)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,41 @@
+"""Align language models on any tensor x pipeline x data layout."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from nemo_aligner.errors import AlignerError, InputError
+
+if TYPE_CHECKING:
+    from nemo_aligner.algorithms.ppo import PPOTrainer
+    from nemo_aligner.algorithms.rm import RewardModelTrainer
+    from nemo_aligner.algorithms.sft import SFTTrainer
+    from nemo_aligner.inference import generate, score
+    from nemo_aligner.training.loop import Result
+
+__version__ = "0.1.0"
+__all__ = [
+    "AlignerError",
+    "InputError",
+    "PPOTrainer",
+    "Result",
+    "RewardModelTrainer",
+    "SFTTrainer",
+    "generate",
+    "score",
+]
+
+# Imported on first use, so that `nemo-aligner --help` does not wait for torch.
+_MODULES = {
+    "PPOTrainer": "algorithms.ppo",
+    "RewardModelTrainer": "algorithms.rm",
+    "SFTTrainer": "algorithms.sft",
+    "Result": "training.loop",
+    "generate": "inference",
+    "score": "inference",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'nemo_aligner' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"nemo_aligner.{_MODULES[name]}"), name)

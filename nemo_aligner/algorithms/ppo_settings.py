@@ -1,0 +1,66 @@
+"""PPO's keys."""
+
+from typing import Annotated
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+
+from nemo_aligner.algorithms.online import OnlineLoopSettings, OnlineSettings, RolloutSettings
+from nemo_aligner.config.settings import Settings
+from nemo_aligner.engine.settings import EngineSettings
+from nemo_aligner.rewards.base import Standardization
+from nemo_aligner.training.settings import ModelSettings, TrainerSettings
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class PPOLoopSettings(OnlineLoopSettings):
+    initial_policy_kl_penalty: NonNegativeFloat = 0.01
+    """Per-token penalty for leaving the start model. At 0, no reference model is held."""
+    use_absolute_kl: bool = True
+    """Penalise the size of the log-ratio, whatever its sign."""
+    discount_factor: Share = 1.0
+    """GAE's gamma."""
+    gae_lambda: Share = 0.95
+    """GAE's lambda."""
+    normalize_advantages: bool = True
+    """To zero mean and unit variance over a rollout's tokens."""
+    critic_warmup_steps: NonNegativeInt = 0
+    """Extra rollouts in the first step that train the critic alone."""
+
+
+class PPOTrainerSettings(TrainerSettings):
+    ppo: PPOLoopSettings = PPOLoopSettings()
+
+
+class ActorSettings(RolloutSettings):
+    ratio_eps: PositiveFloat = 0.2
+    """The probability ratio is clipped to 1 plus or minus this."""
+    entropy_bonus: NonNegativeFloat = 0.0
+    """Weight of the mean token entropy."""
+
+
+class PPOModelSettings(ModelSettings):
+    ppo: ActorSettings = ActorSettings()
+
+
+class CriticAttributes(Settings):
+    attribute_weights: list[float] | None = None
+    """Merges a reward model's attributes, for rewards and values. Unset: as that model was exported."""
+
+
+class CriticSettings(EngineSettings):
+    """The reward model shares this layout."""
+
+    loss_clip_val: float = 0.2
+    """How far a value may move from its rollout's before the loss stops rewarding it. 0 or less is off."""
+    reward_standardization: Standardization = Standardization()
+    regression: CriticAttributes = CriticAttributes()
+
+
+class PPOSettings(OnlineSettings):
+    section = "ppo"
+    base_config = "gpt_ppo_actor"
+
+    trainer: PPOTrainerSettings = PPOTrainerSettings()
+    model: PPOModelSettings = PPOModelSettings()
+    critic: CriticSettings = CriticSettings()

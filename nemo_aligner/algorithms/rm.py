@@ -1,0 +1,151 @@
+"""Reward models: from preference pairs, or by regression on labels."""
+
+from functools import partial
+from itertools import count
+from typing import Any, Literal
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from nemo_aligner.config.settings import Settings
+from nemo_aligner.data.dataset import Unusable
+from nemo_aligner.data.pairs import numbers, pair_up
+from nemo_aligner.data.records import Answer, Record
+from nemo_aligner.data.settings import TextSettings
+from nemo_aligner.errors import InputError
+from nemo_aligner.losses.reward import BradleyTerryLoss, LabelledSample, RankedSample, RegressionLoss
+from nemo_aligner.models.hub import ModelFiles
+from nemo_aligner.models.source import ModelSource
+from nemo_aligner.parallel.mesh import World
+from nemo_aligner.rewards.model import CARD_KEY, RewardCard, choose_pad_token, pooled_positions
+from nemo_aligner.training.algorithm import Given, OfflineAlgorithm
+from nemo_aligner.training.settings import LoopSettings, ModelSettings, RunSettings, TrainerSettings
+from nemo_aligner.training.trainer import Trainer
+
+
+class RegressionSettings(Settings):
+    loss_func: Literal["regression", "regular_bt", "margin_bt", "scaled_bt"] = "regression"
+    """Squared error, or a Bradley-Terry loss on pairs of adjacent labelled rows."""
+    num_attributes: PositiveInt | None = None
+    """Outputs of the head. Unset: as many as the first row has labels, else 1."""
+    merge_attributes: bool = False
+    """Regress the weighted sum of the outputs on a single label."""
+    attribute_weights: list[float] | None = None
+    """How outputs merge into one reward. Unset: equally, or the preference attribute alone after a `*_bt` loss."""
+    preference_attribute: NonNegativeInt | None = None
+    """The output that a `*_bt` loss trains. Unset: 4, SteerLM's helpfulness, or 0 if there is only one."""
+    loss_mask_val: float = -100
+    """Marks a missing label."""
+    load_rm_head_weights: bool = False
+    """Keep the start model's reward head. Ranking always keeps one that fits."""
+
+
+class RMModelSettings(ModelSettings):
+    reward_model_type: Literal["binary_ranking", "regression"] | None = None
+    """Unset: `regression` if the first row has a `label`, else `binary_ranking`."""
+    use_avg_pool: bool = False
+    """Score the mean of all tokens' states. Plain Transformers always scores the last."""
+    regression: RegressionSettings = RegressionSettings()
+
+
+class RMTrainerSettings(TrainerSettings):
+    rm: LoopSettings = LoopSettings()
+
+
+class RMSettings(RunSettings):
+    section = "rm"
+    base_config = "training_rm"
+
+    trainer: RMTrainerSettings = RMTrainerSettings()
+    model: RMModelSettings = RMModelSettings()
+
+
+class RewardModelling(OfflineAlgorithm[RMSettings]):
+    schema = RMSettings
+
+    def __init__(self, settings: RMSettings, world: World, given: Given) -> None:
+        super().__init__(settings, world, given)
+        self._lengths, self._pair_ids = self.length_rule(), count()
+        head, first = settings.model.regression, self.splits.records["train"][0]
+        labelled = "label" in first.row.fields and first.rejected is None
+        kind = settings.model.reward_model_type or ("regression" if labelled else "binary_ranking")
+        self.objective = (
+            "binary_ranking" if kind == "binary_ranking" and head.loss_func == "regression" else head.loss_func
+        )
+        from_labels = len(numbers(first.row, "label")) if labelled and self.objective != "binary_ranking" else 1
+        self.attributes = head.num_attributes or len(head.attribute_weights or ()) or from_labels
+        self.weights = head.attribute_weights or [1 / self.attributes] * self.attributes
+        if len(self.weights) != self.attributes:
+            raise InputError(f"model.regression.attribute_weights needs {self.attributes} entries, one per attribute")
+        self._choose_head()
+
+        if self.objective == "regression":
+            self.loss = RegressionLoss(self.weights if head.merge_attributes else None)
+            self.datasets = self.splits.prepare(self._labelled)
+            return
+        ranking = self.objective == "binary_ranking"
+        trained = self.weights if ranking else self._preference_weights()
+        self.weights = head.attribute_weights or trained
+        self.loss = BradleyTerryLoss(trained, self.objective)
+        self.datasets = self.splits.prepare(self._pair, partial(pair_up, by_label=not ranking))
+
+    def open_model(self, files: ModelFiles) -> ModelSource:
+        return ModelSource.open(files)
+
+    def _choose_head(self) -> None:
+        fits, wanted = self.source.spec.scalars == self.attributes, self.settings.model.regression.load_rm_head_weights
+        if wanted and not fits:
+            raise InputError(
+                f"model.regression.load_rm_head_weights is set, but {self.source.files.name} has no reward head "
+                f"with {self.attributes} output(s)"
+            )
+        if not (wanted or (fits and self.objective == "binary_ranking")):
+            self.source = self.source.with_new_head(self.attributes, self.settings.model.seed)
+
+    def _preference_weights(self) -> list[float]:
+        index = self.settings.model.regression.preference_attribute
+        index = (4 if self.attributes > 1 else 0) if index is None else index
+        if index >= self.attributes:
+            raise InputError(
+                f"{self.objective} trains output {index}, but there are {self.attributes}; set "
+                "model.regression.num_attributes or preference_attribute"
+            )
+        return [float(attribute == index) for attribute in range(self.attributes)]
+
+    def _encode(self, record: Record, answer: Answer | None) -> dict[str, Any]:
+        tokens = self._lengths.fit(record, self.encoder.scored(record, answer))
+        return {"tokens": tokens, "sources": pooled_positions(tokens, self.settings.model.use_avg_pool)}
+
+    def _pair(self, record: Record) -> list[RankedSample]:
+        margin = abs(numbers(record.row, "margin")[0]) if self.objective in ("margin_bt", "scaled_bt") else 0.0
+        pair = next(self._pair_ids)
+        return [
+            RankedSample(**self._encode(record, answer), pair=pair, chosen=chosen, margin=margin)
+            for answer, chosen in ((record.answer, True), (record.rejected, False))
+        ]
+
+    def _labelled(self, record: Record) -> list[LabelledSample]:
+        head, labels = self.settings.model.regression, numbers(record.row, "label")
+        expected = 1 if head.merge_attributes else self.attributes
+        if len(labels) != expected:
+            raise record.row.error(
+                f"'label' has {len(labels)} value(s), not {expected}; see model.regression.num_attributes"
+            )
+        present = tuple(None if label == head.loss_mask_val else label for label in labels)
+        if all(label is None for label in present):
+            raise Unusable("with every label masked")
+        return [LabelledSample(**self._encode(record, record.answer), labels=present)]
+
+    def prepare_export(self) -> dict[str, Any]:
+        model, tokenizer = self.settings.model, self.encoder.tokenizer
+        tokenizer.pad_token = choose_pad_token(self.encoder)
+        card = RewardCard(
+            regression=self.objective == "regression",
+            use_avg_pool=model.use_avg_pool,
+            attribute_weights=self.weights,
+            text=TextSettings(**{name: getattr(model.data, name) for name in TextSettings.model_fields}),
+        )
+        return {"pad_token_id": tokenizer.pad_token_id, CARD_KEY: card.model_dump()}
+
+
+class RewardModelTrainer(Trainer):
+    algorithm = RewardModelling

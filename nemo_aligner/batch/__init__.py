@@ -1,0 +1,1 @@
+"""Samples to packed micro-batches, and per-target outputs back."""

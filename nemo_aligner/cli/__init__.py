@@ -1,0 +1,1 @@
+"""Commands. Flags become config overrides."""

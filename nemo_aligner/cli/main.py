@@ -1,0 +1,80 @@
+"""Running a command, and reporting how it ended."""
+
+import argparse
+import errno
+import json
+import os
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import nemo_aligner
+from nemo_aligner.cli.parser import COMMANDS, FLAGS, parse
+from nemo_aligner.config.load import find_config, read_config
+from nemo_aligner.config.overrides import literal, parse_override
+from nemo_aligner.errors import AlignerError
+
+# A launcher ends all ranks when one exits. The others wait this long for rank 0 to report a shared error.
+_REPORT_GRACE_SECONDS = 15
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = parse(list(sys.argv[1:] if arguments is None else arguments))
+    try:
+        _run(options)
+    except KeyboardInterrupt:
+        return _fail("interrupted; repeat the command with the same --out to resume from the last checkpoint", 130)
+    except AlignerError as error:
+        return _fail(str(error), error.exit_status)
+    except BrokenPipeError:  # the reader of our results, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        return _fail(f"cannot write: {error}. Earlier checkpoints are whole: free some space and repeat the command", 1)
+    return 0
+
+
+def _run(options: argparse.Namespace) -> None:
+    if options.command == "demo":
+        from nemo_aligner.demo.pipeline import run_demo
+
+        run_demo(options.model, options.out, options.steps)
+        return
+    overrides = read_config(find_config(options.config_name, Path(options.config_path))) if options.config_name else []
+    for flag, value in options.changes:
+        overrides.append(literal(FLAGS[flag].key, value) if flag in FLAGS else parse_override(value))
+
+    if trainer := COMMANDS[options.command].trainer:
+        result = getattr(nemo_aligner, trainer)(overrides=overrides).fit()
+        if _is_first_rank():
+            model = result.model and str(result.model)
+            _print_line({"out": str(result.out), "model": model, "step": result.step, **_headline(result.metrics)})
+    else:
+        from nemo_aligner import inference
+        from nemo_aligner.data.files import read_rows
+
+        inference.run(options.command, read_rows(options.input), overrides, emit=_print_line)
+
+
+def _headline(metrics: dict[str, float]) -> dict[str, float]:
+    names = ("train/loss", "rollout/rewards", "val/loss", "val/acc", "val/rewards")
+    return {name: metrics[name] for name in names if name in metrics}
+
+
+def _print_line(line: dict[str, Any]) -> None:
+    print(json.dumps(line), flush=True)
+
+
+def _is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def _fail(message: str, status: int) -> int:
+    if not _is_first_rank() and status != 130:
+        time.sleep(_REPORT_GRACE_SECONDS)
+    print(f"error: {message}", file=sys.stderr)
+    return status

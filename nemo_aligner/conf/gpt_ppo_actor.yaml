@@ -1,0 +1,32 @@
+# Base config of `nemo-aligner ppo`. docs/keys.md lists every key.
+trainer:
+  ppo:
+    val_check_interval: 10
+
+model:
+  global_batch_size: 16
+  optim:
+    lr: 5.0e-6
+    sched:
+      name: CosineAnnealing
+
+# The critic follows the policy, but for its learning rate.
+critic:
+  engine: ${model.engine}
+  tensor_model_parallel_size: ${model.tensor_model_parallel_size}
+  pipeline_model_parallel_size: ${model.pipeline_model_parallel_size}
+  sequence_parallel: ${model.sequence_parallel}
+  micro_batch_tokens: ${model.micro_batch_tokens}
+  micro_batch_size: ${model.micro_batch_size}
+  forward_micro_batch_size: ${model.forward_micro_batch_size}
+  share_prefixes: ${model.share_prefixes}
+  global_batch_size: ${model.global_batch_size}
+  activations_checkpoint_granularity: ${model.activations_checkpoint_granularity}
+  optim:
+    name: ${model.optim.name}
+    lr: 1.0e-5
+
+exp_manager:
+  checkpoint_callback_params:
+    monitor: val_rewards
+    save_top_k: 1

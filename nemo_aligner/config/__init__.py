@@ -1,0 +1,1 @@
+"""YAML and overrides to typed settings. Hydra and OmegaConf stop here."""

@@ -1,0 +1,113 @@
+"""Layers of configuration, merged in order: the schema's defaults, a base config, a recipe, overrides."""
+
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from nemo_aligner.config import legacy
+from nemo_aligner.config.overrides import Override
+from nemo_aligner.config.settings import S, Settings, fields, leaves, unknown_key, validate
+from nemo_aligner.console import log
+from nemo_aligner.errors import InputError
+
+BASE_CONFIGS = Path(__file__).parent.parent / "conf"
+_RESOLVERS = {"multiply": operator.mul, "int_div": operator.floordiv, "subtract": operator.sub}
+
+Tree = dict[str, Any]
+
+
+def read_config(path: Path) -> list[Override]:
+    """A YAML file as overrides. Its `defaults` list may name files beside it, or base configs."""
+    try:
+        tree = OmegaConf.to_container(OmegaConf.load(path))
+    except (OSError, UnicodeError, yaml.YAMLError, OmegaConfBaseException) as error:
+        raise InputError(f"cannot read the config {path}: {error}") from None
+    if not isinstance(tree, dict):
+        raise InputError(f"the config {path} must be a mapping of keys to values")
+    parents = [find_config(str(name), path.parent, but=path) for name in tree.pop("defaults", []) if name != "_self_"]
+    inherited = [override for parent in parents for override in read_config(parent)]
+    return inherited + [Override(str(key), value) for key, value in tree.items()]
+
+
+def find_config(name: str, folder: Path, but: Path | None = None) -> Path:
+    file = name if name.endswith((".yaml", ".yml")) else f"{name}.yaml"
+    for candidate in (folder / file, BASE_CONFIGS / file):
+        if candidate.is_file() and candidate != but:
+            return candidate
+    raise InputError(f"there is no config {folder / file}; check --config-path and --config-name")
+
+
+def load_settings(schema: type[S], base: str | None, overrides: Sequence[Override]) -> S:
+    known = dict(fields(schema))
+    tree = _defaults(schema)
+    for override in [*(read_config(find_config(base, BASE_CONFIGS)) if base else []), *overrides]:
+        if override.delete and override.key not in known and not _is_legacy(override.key):
+            raise unknown_key(override.key, schema)
+        for key, value in _assignments(override, known):
+            # An alias is written under both names until interpolations, which may use either, are resolved.
+            alias = legacy.alias_of(key) if key not in known and value is not None else None
+            for name in filter(None, (key, alias)):
+                _assign(tree, name, value, override.delete)
+
+    cleaned: Tree = {}
+    ignored = []
+    for key, value in leaves(_resolve(tree)):
+        if key not in known and legacy.alias_of(key):
+            continue
+        if key not in known and legacy.has_no_effect(key, value):
+            ignored.append(key)
+        else:
+            _assign(cleaned, key, value)
+    settings = validate(schema, cleaned)
+    if ignored:
+        log.warning("these keys have no effect here: %s", ", ".join(ignored))
+    return settings
+
+
+def _defaults(schema: type[Settings]) -> Tree:
+    values = {name: field.get_default(call_default_factory=True) for name, field in schema.model_fields.items()}
+    return {name: value.model_dump() if isinstance(value, Settings) else value for name, value in values.items()}
+
+
+def _is_legacy(key: str) -> bool:
+    try:
+        return bool(legacy.alias_of(key)) or legacy.has_no_effect(key, None)
+    except InputError:
+        return True  # deleting an unsupported key asks for nothing
+
+
+def _assignments(override: Override, known: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The override's leaves. A null in place of a section that must exist leaves the section as it is."""
+    for key, value in leaves({override.key: None if override.delete else override.value}):
+        required_section = key in known and isinstance(known[key].get_default(call_default_factory=True), Settings)
+        if override.delete or not (value is None and required_section):
+            yield key, value
+
+
+def _assign(tree: Tree, key: str, value: Any, delete: bool = False) -> None:
+    *sections, name = key.split(".")
+    for section in sections:
+        if not isinstance(tree.get(section), dict):
+            if delete:
+                return
+            tree[section] = {}
+        tree = tree[section]
+    if delete:
+        tree.pop(name, None)
+    else:
+        tree[name] = value
+
+
+def _resolve(tree: Tree) -> Tree:
+    for name, function in _RESOLVERS.items():
+        if not OmegaConf.has_resolver(name):
+            OmegaConf.register_new_resolver(name, function)
+    try:
+        return cast(Tree, OmegaConf.to_container(OmegaConf.create(tree), resolve=True, throw_on_missing=True))
+    except OmegaConfBaseException as error:
+        raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from None

@@ -1,0 +1,58 @@
+"""One change to the configuration, from Hydra's override syntax, a flag or a Python mapping."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from nemo_aligner.errors import InputError
+
+
+@dataclass(frozen=True)
+class Override:
+    key: str
+    value: Any = None
+    delete: bool = False
+
+
+def literal(key: str, value: Any) -> Override:
+    """An override whose text is taken as it is, so that a path may hold `${`, commas or spaces."""
+    return Override(key, _escape(value))
+
+
+def _escape(value: Any) -> Any:
+    if isinstance(value, str | os.PathLike):
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", os.fspath(value))
+    return [_escape(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def parse_override(text: str) -> Override:
+    """Parse `k=v`, `+k=v`, `++k=v` or `~k`. The plus signs are accepted and never needed."""
+    try:
+        parsed = OverridesParser.create().parse_override(text)
+    except HydraException:
+        key, equals, value = text.partition("=")
+        if equals and not value.isascii() and not value.startswith(("[", "{", "'", '"')):
+            return Override(key.lstrip("+"), value)  # Hydra's grammar wants quotes around non-ASCII text
+        raise InputError(
+            f"cannot read the override {text!r}. Write KEY=VALUE, and quote a value that holds spaces or "
+            "punctuation: \"KEY='a, b'\""
+        ) from None
+    if parsed.is_sweep_override():
+        raise InputError(f"the override {text!r} is a sweep, which is not supported. Write a list as KEY=[a,b]")
+    return Override(parsed.key_or_group, parsed.value(), parsed.is_delete())
+
+
+def as_overrides(given: Mapping[str, Any] | Sequence[str | Override]) -> list[Override]:
+    if isinstance(given, str):
+        return [parse_override(given)]
+    if isinstance(given, Mapping):
+        return [
+            Override(key.lstrip("+~"), os.fspath(value) if isinstance(value, os.PathLike) else value, key[:1] == "~")
+            for key, value in given.items()
+        ]
+    return [parse_override(item) if isinstance(item, str) else item for item in given]

@@ -1,0 +1,22 @@
+"""Progress and warnings, on standard error."""
+
+import logging
+import sys
+
+log = logging.getLogger("nemo_aligner")
+
+
+class _StandardError(logging.Handler):
+    """Looks `sys.stderr` up for each record, because a progress bar swaps it to keep text above the bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def speak(enabled: bool) -> None:
+    """Print the package's messages from this process, or keep it quiet. One rank of a job speaks."""
+    if not log.handlers:
+        log.addHandler(_StandardError())
+        log.propagate = False
+    log.setLevel(logging.INFO if enabled else logging.CRITICAL)

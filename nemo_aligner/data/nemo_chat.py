@@ -1,0 +1,53 @@
+"""NeMo's chat template."""
+
+import json
+
+from nemo_aligner.data.records import NemoChat, Span
+from nemo_aligner.data.settings import ChatTokens
+
+
+def spans(chat: NemoChat, tokens: ChatTokens) -> list[Span]:
+    """The dialogue with its loss mask. The `turn_start` after an answer is trained, as the signal to stop."""
+    predicts_labels = chat.type == "TEXT_TO_VALUE"
+    first_answer = 0 if predicts_labels else 1
+    result = [Span(f"{tokens.system_turn_start}System{tokens.end_of_name}{chat.system}{tokens.end_of_turn}")]
+    for index, turn in enumerate(chat.turns):
+        masked = turn.speaker == chat.mask
+        result.append(Span(tokens.turn_start, trained=masked and index > first_answer))
+        head, body = turn.speaker + tokens.end_of_name, turn.text + tokens.end_of_turn
+        if chat.type and turn.label is not None:
+            label = turn.label + tokens.end_of_name
+            if predicts_labels:
+                head, body = head + body + tokens.label_start, label
+            else:
+                head += tokens.label_start + label
+        result += [Span(head), Span(body, trained=not masked and index >= first_answer)]
+    if chat.turns[-1].speaker != chat.mask:
+        result.append(Span(tokens.turn_start, trained=True))
+    return result
+
+
+def prompt(chat: NemoChat, tokens: ChatTokens) -> str:
+    """Everything before the last answer or, if the dialogue awaits one, up to the answering speaker's name."""
+    rendered = spans(chat, tokens)
+    if chat.turns[-1].speaker != chat.mask:
+        return "".join(span.text for span in rendered[:-2])
+    speaker = next((turn.speaker for turn in chat.turns if turn.speaker != chat.mask), "Assistant")
+    return "".join(span.text for span in rendered) + tokens.turn_start + speaker + tokens.end_of_name
+
+
+def jinja_template(tokens: ChatTokens) -> str:
+    """The same format for message lists, for a tokenizer that has no template."""
+    system, turn, name_end, turn_end = (
+        json.dumps(token, ensure_ascii=False)
+        for token in (tokens.system_turn_start, tokens.turn_start, tokens.end_of_name, tokens.end_of_turn)
+    )
+    return (
+        "{% set has_system = messages[0]['role'] == 'system' %}"
+        f"{{{{ {system} ~ 'System' ~ {name_end} ~ (messages[0]['content'] if has_system else '') ~ {turn_end} }}}}"
+        "{% for message in (messages[1:] if has_system else messages) %}"
+        f"{{{{ {turn} ~ message['role'] | capitalize ~ {name_end} ~ message['content'] ~ {turn_end} }}}}"
+        "{% endfor %}"
+        f"{{% if add_generation_prompt %}}{{{{ {turn} ~ 'Assistant' ~ {name_end} }}}}"
+        f"{{% elif messages[-1]['role'] == 'assistant' %}}{{{{ {turn} }}}}{{% endif %}}"
+    )

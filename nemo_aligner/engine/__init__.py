@@ -1,0 +1,1 @@
+"""Runs a model on a mesh. Policy, reference, critic and reward model are all engines."""

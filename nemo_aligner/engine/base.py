@@ -1,0 +1,77 @@
+"""The interface between algorithms and whatever runs a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nemo_aligner.batch.outputs import Needs, Outputs, S
+from nemo_aligner.engine.schedule import Schedule
+from nemo_aligner.engine.settings import EngineSettings
+from nemo_aligner.losses.base import Loss, Metrics
+from nemo_aligner.models.decoder import Decoder
+from nemo_aligner.models.source import ModelSource
+from nemo_aligner.parallel.pieces import Piece
+
+
+@dataclass(frozen=True)
+class Training:
+    """What an engine needs in order to be trained."""
+
+    settings: EngineSettings
+    schedule: Schedule
+    clip: float | None
+    seed: int
+
+
+@dataclass
+class Counters:
+    updates: int = 0
+    """Calls of `step`, which the schedule follows."""
+    applied: int = 0
+    """Those that changed the weights. This is the weights' version."""
+    skipped_in_a_row: int = 0
+
+
+class Engine(ABC):
+    """Every method is collective: all ranks call it with the same whole batch, and get the same result."""
+
+    source: ModelSource
+    dtype: torch.dtype
+    counters: Counters
+
+    @abstractmethod
+    def forward(self, samples: Sequence[S], needs: Needs = Needs()) -> Outputs[S]:
+        """Outputs without gradients, on the host and in the order of `samples`."""
+
+    @abstractmethod
+    def evaluate(self, samples: Sequence[S], loss: Loss[S]) -> Metrics:
+        """The loss and its metrics, without gradients."""
+
+    @abstractmethod
+    def forward_backward(self, samples: Sequence[S], loss: Loss[S]) -> Metrics:
+        """Add the loss's gradient to those gathered since the last `step`."""
+
+    @abstractmethod
+    def step(self) -> Metrics:
+        """Clip and apply the gradients, unless there are none or a loss or gradient was not finite."""
+
+    @abstractmethod
+    def state(self) -> list[Piece]:
+        """This rank's pieces of the weights and optimiser state. Fill them, then call `restored`, to load."""
+
+    @abstractmethod
+    def restored(self) -> None: ...
+
+    @abstractmethod
+    def export_weights(self, master: bool = False) -> Iterator[tuple[str, Tensor]]:
+        """Whole tensors, one at a time: the weights that it computes with, or their fp32 masters."""
+
+    def shared_decoder(self) -> Decoder | None:
+        """A decoder on the engine's own storage, which a sampler can use without a copy."""
+        return None
+
+    def update(self, samples: Sequence[S], loss: Loss[S]) -> Metrics:
+        return {**self.forward_backward(samples, loss), **self.step()}

@@ -1,0 +1,90 @@
+"""How a model is laid out and optimised."""
+
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from nemo_aligner.config.settings import Settings
+from nemo_aligner.errors import InputError
+from nemo_aligner.models.spec import ModelSpec
+
+Rate = Annotated[float, Field(ge=0, lt=1)]
+
+
+class ScheduleSettings(Settings):
+    name: Literal["CosineAnnealing"] = "CosineAnnealing"
+    """Linear warm-up, then a cosine. `~model.optim.sched` gives a constant rate."""
+    warmup_steps: NonNegativeInt | None = None
+    """Unset: a tenth of the updates, and at most 10."""
+    constant_steps: NonNegativeInt = 0
+    """Updates spent at `min_lr` at the end."""
+    min_lr: NonNegativeFloat | None = None
+    """Unset: a tenth of `lr`."""
+
+
+class OptimizerSettings(Settings):
+    name: Literal["distributed_fused_adam", "fused_adam", "mcore_distributed_optim", "adamw", "sgd"] = (
+        "distributed_fused_adam"
+    )
+    """`sgd` is plain SGD. Every other name is AdamW. State is always sharded over the data-parallel ranks."""
+    lr: NonNegativeFloat = 1e-5
+    """Peak learning rate."""
+    weight_decay: NonNegativeFloat = 0.1
+    """Applies to matrices, not to norms or biases."""
+    betas: tuple[Rate, Rate] = (0.9, 0.98)
+    """AdamW's decay rates."""
+    eps: PositiveFloat = 1e-8
+    """AdamW's epsilon."""
+    sched: ScheduleSettings | None = None
+
+
+class LayoutSettings(Settings):
+    """Keys that change speed and memory, never the result."""
+
+    engine: Literal["torch"] = "torch"
+    """The engine that runs the model."""
+    tensor_model_parallel_size: PositiveInt = 1
+    """At most the model's number of key-value heads."""
+    pipeline_model_parallel_size: PositiveInt = 1
+    """At most the model's number of layers."""
+    sequence_parallel: bool = False
+    """Shard activations along the tokens between tensor-parallel regions."""
+    micro_batch_tokens: PositiveInt | None = None
+    """Token budget of a micro-batch. Unset: 1,024 on a CPU and 8,192 on a GPU."""
+    micro_batch_size: PositiveInt | None = None
+    """Also caps the samples, or pairs, in a micro-batch."""
+    forward_micro_batch_size: PositiveInt | None = None
+    """The same for passes without gradients. Unset: `micro_batch_size`."""
+    share_prefixes: bool = True
+    """Compute a prefix common to several samples once per micro-batch."""
+
+    def token_budget(self, device: torch.device) -> int:
+        return self.micro_batch_tokens or (8192 if device.type == "cuda" else 1024)
+
+    def check(self, spec: ModelSpec, ranks: int, section: str = "model") -> None:
+        tp, pp = self.tensor_model_parallel_size, self.pipeline_model_parallel_size
+        tp_key, pp_key = f"{section}.tensor_model_parallel_size", f"{section}.pipeline_model_parallel_size"
+        if tp > spec.kv_heads:
+            raise InputError(f"{tp_key}={tp} exceeds the model's {spec.kv_heads} key-value heads; use at most that")
+        if pp > spec.layers:
+            raise InputError(f"{pp_key}={pp} exceeds the model's {spec.layers} layers; use at most that")
+        if ranks % (tp * pp):
+            raise InputError(
+                f"{tp_key}={tp} x {pp_key}={pp} needs a multiple of {tp * pp} ranks, but the job has {ranks}. "
+                f"Use --devices {tp * pp}, or change the sizes"
+            )
+
+
+class EngineSettings(LayoutSettings):
+    global_batch_size: PositiveInt = 16
+    """Samples, pairs or responses in one update."""
+    activations_checkpoint_granularity: Literal["full", "selective"] | None = None
+    """Recompute each layer (`full`) or its MLP (`selective`) in the backward pass."""
+    hidden_dropout: Rate = 0.0
+    """On the embedding and each residual branch. The rates in the model's own config are not used."""
+    attention_dropout: Rate = 0.0
+    """On attention weights."""
+    ffn_dropout: Rate = 0.0
+    """Inside the MLP."""
+    optim: OptimizerSettings = OptimizerSettings()

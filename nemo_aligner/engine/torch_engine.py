@@ -1,0 +1,162 @@
+"""The PyTorch engine: our decoder, pipeline schedule and sharded optimiser."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nemo_aligner.batch.outputs import Needs, Outputs, S
+from nemo_aligner.batch.plan import Limits, plan
+from nemo_aligner.batch.tree import pack
+from nemo_aligner.engine.base import Counters, Engine, Training
+from nemo_aligner.engine.optimizer import ShardedOptimizer
+from nemo_aligner.engine.settings import LayoutSettings
+from nemo_aligner.kernels.attention import TreeAttention
+from nemo_aligner.losses.base import Loss, Metrics, Objective
+from nemo_aligner.models.block import Dropout, Pass
+from nemo_aligner.models.decoder import Decoder
+from nemo_aligner.models.source import ModelSource
+from nemo_aligner.parallel.mesh import World
+from nemo_aligner.parallel.pieces import Piece, assemble
+from nemo_aligner.parallel.pipeline import run_forward, run_one_forward_one_backward
+from nemo_aligner.parallel.region import TensorRegion
+from nemo_aligner.seeds import derive_seed
+
+Consume = Callable[[list[int], Outputs[Any]], Tensor]
+"""Takes a micro-batch's sample indices and outputs on the last stage. In training it returns the loss."""
+
+
+class TorchEngine(Engine):
+    def __init__(
+        self,
+        source: ModelSource,
+        layout: LayoutSettings,
+        world: World,
+        dtype: torch.dtype,
+        training: Training | None = None,
+    ) -> None:
+        self.source, self.layout, self.dtype, self.training = source, layout, dtype, training
+        self.mesh = world.mesh(layout.tensor_model_parallel_size, layout.pipeline_model_parallel_size)
+        self.model = Decoder(source.spec, self.mesh, dtype)
+        self.optimizer = training and ShardedOptimizer(self.model, training.settings.optim, layout.sequence_parallel)
+        self.counters = Counters()
+        self._losses: list[float] = []
+        source.load(self.optimizer.masters() if self.optimizer else self.model.pieces())
+        self.restored()
+
+    def forward(self, samples: Sequence[S], needs: Needs = Needs()) -> Outputs[S]:
+        own: list[tuple[list[int], Outputs[S]]] = []
+
+        def keep(indices: list[int], outputs: Outputs[S]) -> Tensor:
+            own.append((indices, outputs))
+            return outputs.values
+
+        self._run(samples, needs, keep, train=False)
+        messages = [
+            (indices, outputs.values.cpu(), None if outputs.entropy is None else outputs.entropy.cpu())
+            for indices, outputs in own
+        ]
+        values: dict[int, Tensor] = {}
+        entropy: dict[int, Tensor] = {}
+        for indices, *tensors in self._collect(messages):
+            for found, tensor in zip((values, entropy), tensors, strict=True):
+                if tensor is not None:
+                    found.update(zip(indices, tensor.split([len(samples[i].sources) for i in indices]), strict=True))
+        ordered = [torch.cat([found[i] for i in sorted(found)]) if found else None for found in (values, entropy)]
+        return Outputs(samples, torch.empty(0) if ordered[0] is None else ordered[0], ordered[1])
+
+    def evaluate(self, samples: Sequence[S], loss: Loss[S]) -> Metrics:
+        return self._run_loss(samples, loss, train=False)
+
+    def forward_backward(self, samples: Sequence[S], loss: Loss[S]) -> Metrics:
+        metrics = self._run_loss(samples, loss, train=True)
+        if samples:
+            self._losses.append(metrics["loss"])
+        return metrics
+
+    def step(self) -> Metrics:
+        assert self.training and self.optimizer, "this engine is frozen"
+        counters, clip = self.counters, self.training.clip
+        counters.updates += 1
+        lr = self.training.schedule.rate(counters.updates)
+        losses, self._losses = self._losses, []
+        if not losses:
+            return {"grad_norm": 0.0, "lr": lr, "skipped": 0.0}
+        norm = self.optimizer.reduce()
+        finite = math.isfinite(norm + sum(losses))
+        if finite:
+            self.optimizer.apply(lr, min(1.0, clip / (norm + 1e-6)) if clip and clip > 0 else 1.0, counters.applied)
+            counters.applied += 1
+        counters.skipped_in_a_row = 0 if finite else counters.skipped_in_a_row + 1
+        self.optimizer.zero_grads()
+        return {"grad_norm": norm, "lr": lr, "skipped": float(not finite)}
+
+    def state(self) -> list[Piece]:
+        if self.optimizer:
+            return [*self.optimizer.masters(), *self.optimizer.moment_pieces()]
+        return [replace(piece, is_copy=piece.is_copy or not self.mesh.dp.is_first) for piece in self.model.pieces()]
+
+    def restored(self) -> None:
+        if self.optimizer:
+            self.optimizer.publish()
+
+    def export_weights(self, master: bool = False) -> Iterator[tuple[str, Tensor]]:
+        shapes = self.source.spec.shapes()
+        if master and self.optimizer:
+            return assemble(self.optimizer.masters(), shapes, self.mesh.world, self.mesh.device)
+        return assemble(self.model.pieces(), shapes, self.mesh.replica, self.mesh.device)
+
+    def shared_decoder(self) -> Decoder:
+        return self.model
+
+    def _run_loss(self, samples: Sequence[S], loss: Loss[S], train: bool) -> Metrics:
+        objective = Objective(loss, samples)
+        shares = []
+
+        def apply_loss(indices: list[int], outputs: Outputs[S]) -> Tensor:
+            total, share = objective(outputs)
+            shares.append(share)
+            return total
+
+        self._run(samples, loss.needs, apply_loss, train)
+        return objective.metrics(self._collect([{name: x.item() for name, x in share.items()} for share in shares]))
+
+    def _collect(self, own: list[Any]) -> list[Any]:
+        """What the last stage of each replica found, on every rank."""
+        gathered = self.mesh.world.gather_objects(own if self.mesh.replica.is_last else [])
+        return [item for items in gathered for item in items]
+
+    def _run(self, samples: Sequence[S], needs: Needs, consume: Consume, train: bool) -> None:
+        layout, mesh = self.layout, self.mesh
+        limits = Limits(
+            tokens=layout.token_budget(mesh.device),
+            units=layout.micro_batch_size if train else layout.forward_micro_batch_size or layout.micro_batch_size,
+            share=layout.share_prefixes,
+            min_micro_batches=2 * mesh.pp.size - 1,
+        )
+        members = plan(samples, limits, mesh.dp.size)[mesh.dp.rank]
+        batches = [pack([samples[i] for i in indices], limits.share, mesh.device) for indices in members]
+        regions = [TensorRegion(mesh.tp, len(batch.tokens), layout.sequence_parallel) for batch in batches]
+
+        def forward_step(index: int, received: Tensor | None) -> Tensor:
+            batch = batches[index]
+            run = Pass(batch.tokens, batch.positions, TreeAttention(batch.segments), regions[index])
+            hidden = self.model(self._for_training(run, index) if train else run, received)
+            if not mesh.pp.is_last:
+                return hidden
+            values, entropy = self.model.head(hidden.index_select(0, batch.sources), batch.targets, needs)
+            return consume(members[index], Outputs(batch.samples, values, entropy))
+
+        schedule = run_one_forward_one_backward if train else run_forward
+        with torch.set_grad_enabled(train):
+            schedule(mesh.pp, len(batches), forward_step, lambda index: self.model.stage_buffer(regions[index]))
+
+    def _for_training(self, run: Pass, micro_batch: int) -> Pass:
+        assert self.training, "this engine is frozen"
+        settings = self.training.settings
+        seed = derive_seed(self.training.seed, self.counters.updates, len(self._losses), self.mesh.dp.rank, micro_batch)
+        dropout = Dropout(settings.hidden_dropout, settings.attention_dropout, settings.ffn_dropout, seed)
+        return replace(run, dropout=dropout, recompute=settings.activations_checkpoint_granularity)

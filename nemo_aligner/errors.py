@@ -1,0 +1,13 @@
+"""Errors that are reported as one message, without a traceback."""
+
+
+class AlignerError(Exception):
+    """A run cannot go on, for a reason that the message gives in full."""
+
+    exit_status = 1
+
+
+class InputError(AlignerError):
+    """A mistake in a setting or a file."""
+
+    exit_status = 2

@@ -1,0 +1,1 @@
+"""The operations that decide speed and memory."""

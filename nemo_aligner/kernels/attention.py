@@ -1,0 +1,103 @@
+"""Attention over a packed prefix tree.
+
+Each segment's keys are gathered along its path from the root. What remains is ordinary causal attention with the
+mask aligned to the last key, which is what variable-length flash attention computes.
+"""
+
+import functools
+import inspect
+from itertools import accumulate
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import varlen
+
+from nemo_aligner.batch.tree import Segments
+from nemo_aligner.console import log
+
+
+class TreeAttention:
+    """Built once per micro-batch and called by each layer, with q, k and v as `[rows, heads, head_dim]`."""
+
+    def __init__(self, segments: Segments) -> None:
+        self.segments = segments
+        self._masks: list[Tensor | None] = []
+        self._bounds: list[Tensor] = []
+
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0) -> Tensor:
+        fast = q.is_cuda and q.dtype == torch.bfloat16 and not dropout
+        if fast and varlen_agrees(q.device, q.dtype, q.shape[1], k.shape[1], q.shape[2]):
+            return self.varlen(q, k, v)
+        return self.portable(q, k, v, dropout)
+
+    def portable(self, q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0) -> Tensor:
+        """One fused call per segment, on any device and in any precision."""
+        queries, keys = self.segments.queries, self.segments.keys
+        if not self._masks:
+            self._masks = [
+                None if rows == path else q.new_full((rows, path), -torch.inf).triu_(path - rows + 1)
+                for rows, path in zip(queries, keys, strict=True)
+            ]
+        parts = zip(q.split(queries), self._on_paths(k).split(keys), self._on_paths(v).split(keys), strict=True)
+        outputs = [
+            F.scaled_dot_product_attention(
+                qi.transpose(0, 1)[None],
+                ki.transpose(0, 1)[None],
+                vi.transpose(0, 1)[None],
+                attn_mask=mask,
+                dropout_p=dropout,
+                is_causal=mask is None,
+                enable_gqa=q.shape[1] != k.shape[1],
+            )
+            for (qi, ki, vi), mask in zip(parts, self._masks, strict=True)
+        ]
+        return torch.cat([output.squeeze(0).transpose(0, 1) for output in outputs])
+
+    def varlen(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """One call for the whole micro-batch, through PyTorch's built-in flash attention."""
+        queries, keys = self.segments.queries, self.segments.keys
+        if not self._bounds:
+            bounds = [list(accumulate(lengths, initial=0)) for lengths in (queries, keys)]
+            self._bounds = list(torch.tensor(bounds, dtype=torch.int32).to(q.device, non_blocking=True))
+        k, v = self._on_paths(k), self._on_paths(v)
+        options: dict = {"window_size": (-1, 0)}
+        if _takes_grouped_heads():
+            options["enable_gqa"] = True
+        else:
+            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+        query_bounds, key_bounds = self._bounds
+        output = varlen.varlen_attn(q, k, v, query_bounds, key_bounds, max(queries), max(keys), **options)
+        assert isinstance(output, Tensor)
+        return output
+
+    def _on_paths(self, x: Tensor) -> Tensor:
+        return x if self.segments.key_rows is None else x.index_select(0, self.segments.key_rows)
+
+
+@functools.cache
+def _takes_grouped_heads() -> bool:
+    return "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
+
+
+@functools.cache
+def varlen_agrees(device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, head_dim: int) -> bool:
+    """Check the flash path's outputs and gradients against the portable path, once, on a small branching tree."""
+    rows = torch.tensor([*range(9), *range(5), *range(9, 12), *range(12, 18)], device=device)
+    attention = TreeAttention(Segments([9, 3, 6], [9, 8, 6], rows))
+    generator = torch.Generator().manual_seed(0)
+    try:
+        # The identity hooks hide these tensors from an activation checkpoint that the caller may be inside.
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
+            *inputs, grad = (
+                torch.randn(18, count, head_dim, generator=generator).to(device, dtype).requires_grad_()
+                for count in (heads, kv_heads, kv_heads, heads)
+            )
+            q, k, v = inputs
+            outputs = attention.varlen(q, k, v), attention.portable(q, k, v)
+            got, expected = ((output, *torch.autograd.grad(output, inputs, grad)) for output in outputs)
+        torch.testing.assert_close(got, expected, atol=0.1, rtol=0.05)
+    except (AssertionError, RuntimeError, TypeError, ValueError) as error:
+        log.warning("variable-length attention failed its check, so the slower portable path is used: %s", error)
+        return False
+    return True

@@ -1,0 +1,110 @@
+"""Log-probs and entropies of target tokens, from a vocabulary-parallel head, without the full logits.
+
+The vocabulary is walked in tiles with a running log-sum-exp. A fixed number of logits is kept for the backward
+pass, which recomputes the rest.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nemo_aligner.kernels.linear import add_outer_product
+from nemo_aligner.parallel.group import Group
+
+TILE_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 26}
+KEPT_LOGITS = 1 << 25
+
+
+@dataclass(frozen=True)
+class VocabularyShard:
+    weight: Tensor
+    start: int
+    """The token id of the weight's first row."""
+    group: Group
+    sink: Tensor | None = None
+    """The fp32 buffer that takes the weight's gradient."""
+
+
+def _tiles(shard: VocabularyShard, targets: int) -> list[slice]:
+    width = max(TILE_LOGITS[shard.weight.device.type] // targets // 64, 1) * 64
+    return [slice(start, start + width) for start in range(0, len(shard.weight), width)]
+
+
+def _logits(hidden: Tensor, weight: Tensor, temperature: float) -> Tensor:
+    logits = (hidden @ weight.T).float()
+    return logits if temperature == 1 else logits.div_(temperature)
+
+
+def _locate(tokens: Tensor, first: int, width: int) -> tuple[Tensor, Tensor]:
+    """Each token's column in a tile, and whether it is in the tile at all."""
+    columns = tokens[:, None] - first
+    return columns.clamp(0, width - 1), (columns >= 0) & (columns < width)
+
+
+def _combine(stats: Tensor) -> Tensor:
+    """Merge `[parts, 4, targets]` rows of: peak, sum of exp(z - peak), that sum weighted by z - peak, target logit."""
+    peaks, sums, moments, picked = stats.unbind(1)
+    peak = peaks.amax(0)
+    scale = (peaks - peak).exp()
+    moment = ((moments + (peaks - peak) * sums) * scale).sum(0)
+    return torch.stack([peak, (sums * scale).sum(0), moment, picked.sum(0)])
+
+
+class _Head(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, shard: VocabularyShard, tokens: Tensor, temperature: float, with_entropy: bool
+    ) -> tuple[Tensor, Tensor]:
+        stats, kept = [], []
+        room = KEPT_LOGITS if ctx.needs_input_grad[0] else 0
+        for tile in _tiles(shard, len(hidden)):
+            logits = _logits(hidden, shard.weight[tile], temperature)
+            columns, inside = _locate(tokens, shard.start + tile.start, logits.shape[1])
+            picked = (logits.gather(1, columns) * inside).squeeze(1)
+            peak = logits.amax(1)
+            shifted = logits - peak[:, None]
+            weights = shifted.exp() if with_entropy else shifted.exp_()
+            moment = shifted.mul_(weights).sum(1) if with_entropy else torch.zeros_like(peak)
+            stats.append(torch.stack([peak, weights.sum(1), moment, picked]))
+            room -= logits.numel()
+            if room >= 0:
+                kept.append(logits)
+        peak, total, moment, picked = _combine(shard.group.gather(_combine(torch.stack(stats))[None]))
+        log_total = total.log()
+        entropy = log_total - moment / total
+        ctx.save_for_backward(hidden, tokens, peak, log_total, entropy)
+        ctx.shard, ctx.temperature, ctx.kept = shard, temperature, kept
+        ctx.set_materialize_grads(False)
+        return picked - peak - log_total, entropy
+
+    @staticmethod
+    def backward(ctx: Any, logprob_grad: Tensor | None, entropy_grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        hidden, tokens, peak, log_total, entropy = ctx.saved_tensors
+        shard, temperature = ctx.shard, ctx.temperature
+        pull = (torch.zeros_like(peak) if logprob_grad is None else logprob_grad)[:, None] / temperature
+        hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
+        for tile in _tiles(shard, len(hidden)):
+            weight = shard.weight[tile]
+            logits = ctx.kept.pop(0) if ctx.kept else _logits(hidden, weight, temperature)
+            logprobs = logits.sub_(peak[:, None]).sub_(log_total[:, None])
+            # d logprob / d z = onehot - p, and d entropy / d z = -p (log p + entropy).
+            push = pull
+            if entropy_grad is not None:
+                push = (logprobs + entropy[:, None]).mul_(entropy_grad[:, None] / temperature).add_(pull)
+            grad = logprobs.exp_().mul_(-push)
+            columns, inside = _locate(tokens, shard.start + tile.start, len(weight))
+            grad = grad.scatter_add_(1, columns, pull * inside).to(hidden.dtype)
+            add_outer_product(hidden_grad, grad.T, weight)
+            if shard.sink is not None:
+                add_outer_product(shard.sink[tile], grad, hidden)
+        return hidden_grad.to(hidden.dtype), None, None, None, None
+
+
+def target_logprobs(
+    hidden: Tensor, shard: VocabularyShard, tokens: Tensor, temperature: float = 1.0, with_entropy: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    """The gradient of `hidden` is this shard's part; the edge of the tensor-parallel region sums the parts."""
+    logprobs, entropy = _Head.apply(hidden, shard, tokens, temperature, with_entropy)
+    return logprobs, entropy if with_entropy else None

@@ -1,0 +1,1 @@
+"""Pure tensor maths. Nothing here knows about ranks."""

@@ -1,0 +1,69 @@
+"""What a loss is: sums over a micro-batch, each naming the count that divides it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Generic
+
+from torch import Tensor
+
+from nemo_aligner.batch.outputs import Needs, Outputs, S
+
+Metrics = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Mean:
+    """The sum of `values`, divided by the global batch's count of `per`."""
+
+    values: Tensor
+    per: str
+    weight: float = 0.0
+    """Its coefficient in the loss. With none, it is only logged."""
+
+
+class Loss(ABC, Generic[S]):
+    @property
+    def needs(self) -> Needs:
+        return Needs()
+
+    @abstractmethod
+    def __call__(self, outputs: Outputs[S]) -> dict[str, Mean]:
+        """The terms and metrics of one micro-batch. `loss` is logged as the weighted total."""
+
+    def counts(self, samples: Sequence[S]) -> dict[str, int]:
+        """The denominators, over a whole global batch."""
+        return {
+            "tokens": sum(len(sample.sources) for sample in samples),
+            "samples": len(samples),
+            "pairs": len({sample.pair for sample in samples} - {None}),
+        }
+
+    def finish(self, metrics: Metrics) -> Metrics:
+        """Derive what is not itself a mean, such as a standard deviation."""
+        return metrics
+
+
+class Objective(Generic[S]):
+    """A loss bound to one global batch, in the form that a pipeline schedule calls on its last stage."""
+
+    def __init__(self, loss: Loss[S], samples: Sequence[S]) -> None:
+        self._loss = loss
+        self._counts = loss.counts(samples)
+
+    def __call__(self, outputs: Outputs[S]) -> tuple[Tensor, dict[str, Tensor]]:
+        """This micro-batch's share of the loss and of each metric. Shares add up; nothing is averaged again."""
+        means = self._loss(outputs)
+        shares = {name: mean.values.sum() / max(self._counts[mean.per], 1) for name, mean in means.items()}
+        total = outputs.values.new_zeros(())
+        for name, mean in means.items():
+            if mean.weight:
+                total = total + mean.weight * shares[name]
+        return total, {name: share.detach() for name, share in {**shares, "loss": total}.items()}
+
+    def metrics(self, shares: Iterable[Metrics]) -> Metrics:
+        totals = {"loss": 0.0}
+        for share in shares:
+            for name, value in share.items():
+                totals[name] = totals.get(name, 0.0) + value
+        return self._loss.finish(totals)

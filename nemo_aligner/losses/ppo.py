@@ -1,0 +1,76 @@
+"""PPO's clipped policy and value losses."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nemo_aligner.batch.outputs import Needs, Outputs
+from nemo_aligner.batch.sample import Sample
+from nemo_aligner.losses.base import Loss, Mean
+from nemo_aligner.losses.reward import merge
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PolicySample(Sample):
+    old_logprobs: Tensor
+    advantages: Tensor
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ValueSample(Sample):
+    old_values: Tensor
+    returns: Tensor
+
+
+class ClippedPolicyLoss(Loss[PolicySample]):
+    def __init__(self, ratio_eps: float, entropy_bonus: float = 0.0, temperature: float = 1.0) -> None:
+        self.ratio_eps = ratio_eps
+        self.entropy_bonus = entropy_bonus
+        self.temperature = temperature
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(self.temperature, entropy=True)
+
+    def __call__(self, outputs: Outputs[PolicySample]) -> dict[str, Mean]:
+        assert outputs.entropy is not None
+        advantages = outputs.per_target(lambda sample: sample.advantages)
+        ratio = (outputs.values - outputs.per_target(lambda sample: sample.old_logprobs)).exp()
+        clamped = ratio.clamp(1 - self.ratio_eps, 1 + self.ratio_eps)
+        return {
+            "policy_loss": Mean(torch.maximum(-advantages * ratio, -advantages * clamped), "tokens", weight=1),
+            "entropy": Mean(outputs.entropy, "tokens", weight=-self.entropy_bonus),
+            "scaled_entropy": Mean(self.entropy_bonus * outputs.entropy, "tokens"),
+            "ppo_ratio": Mean(ratio, "tokens"),
+            "ppo_ratio_clamped": Mean(clamped, "tokens"),
+            "clip_fraction": Mean((ratio != clamped).float(), "tokens"),
+        }
+
+
+@dataclass(frozen=True)
+class ValueScale:
+    """Turns a scalar head's attributes into one standardised value."""
+
+    attribute_weights: Sequence[float] = (1.0,)
+    mean: float = 0.0
+    std: float = 1.0
+
+    def __call__(self, scalars: Tensor) -> Tensor:
+        return (merge(scalars, self.attribute_weights) - self.mean) / self.std
+
+
+class ClippedValueLoss(Loss[ValueSample]):
+    def __init__(self, clip: float, scale: ValueScale) -> None:
+        self.clip = clip
+        self.scale = scale
+
+    def __call__(self, outputs: Outputs[ValueSample]) -> dict[str, Mean]:
+        values = self.scale(outputs.values)
+        returns = outputs.per_target(lambda sample: sample.returns)
+        errors = (values - returns).square()
+        if self.clip > 0:
+            old = outputs.per_target(lambda sample: sample.old_values)
+            errors = torch.maximum(errors, (values.clamp(old - self.clip, old + self.clip) - returns).square())
+        return {"loss": Mean(errors / 2, "tokens", weight=1)}

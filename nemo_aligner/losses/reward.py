@@ -1,0 +1,81 @@
+"""Reward-model losses. A sample's reward is the mean of the head's outputs at its sources."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nemo_aligner.batch.outputs import Outputs
+from nemo_aligner.batch.sample import Sample
+from nemo_aligner.losses.base import Loss, Mean, Metrics
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RankedSample(Sample):
+    chosen: bool
+    margin: float = 0.0
+    """How strongly the chosen sample of the pair is preferred."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LabelledSample(Sample):
+    labels: tuple[float | None, ...]
+
+
+def merge(scalars: Tensor, attribute_weights: Sequence[float]) -> Tensor:
+    return scalars @ scalars.new_tensor(attribute_weights)
+
+
+def pair_indices(samples: Sequence[RankedSample]) -> tuple[list[int], list[int]]:
+    """Where each pair's chosen and rejected samples are."""
+    chosen = {sample.pair: index for index, sample in enumerate(samples) if sample.chosen}
+    rejected = {sample.pair: index for index, sample in enumerate(samples) if not sample.chosen}
+    return list(chosen.values()), [rejected[pair] for pair in chosen]
+
+
+class BradleyTerryLoss(Loss[RankedSample]):
+    """-log sigmoid(d), with the pair's margin subtracted from d (`margin_bt`) or scaling the loss (`scaled_bt`)."""
+
+    def __init__(self, attribute_weights: Sequence[float] = (1.0,), variant: str = "regular_bt") -> None:
+        self.attribute_weights = attribute_weights
+        self.variant = variant
+
+    def __call__(self, outputs: Outputs[RankedSample]) -> dict[str, Mean]:
+        rewards = merge(outputs.sample_means(outputs.values), self.attribute_weights)
+        chosen, rejected = pair_indices(outputs.samples)
+        lead = rewards[chosen] - rewards[rejected]
+        margin = lead.new_tensor([outputs.samples[index].margin for index in chosen])
+        losses = -F.logsigmoid(lead - margin if self.variant == "margin_bt" else lead)
+        return {
+            "loss": Mean(losses * margin if self.variant == "scaled_bt" else losses, "pairs", weight=1),
+            "acc": Mean((lead > 0).float(), "pairs"),
+            "rewards_chosen_mean": Mean(rewards[chosen], "pairs"),
+            "rewards_rejected_mean": Mean(rewards[rejected], "pairs"),
+            "rewards_all_mean": Mean(rewards.double(), "samples"),
+            "rewards_all_square": Mean(rewards.double().square(), "samples"),
+        }
+
+    def finish(self, metrics: Metrics) -> Metrics:
+        variance = metrics.pop("rewards_all_square") - metrics["rewards_all_mean"] ** 2
+        return {**metrics, "rewards_all_std": math.sqrt(max(variance, 0.0))}
+
+
+class RegressionLoss(Loss[LabelledSample]):
+    """Squared error over the labels that are present. With `attribute_weights`, on the merged reward."""
+
+    def __init__(self, attribute_weights: Sequence[float] | None = None) -> None:
+        self.attribute_weights = attribute_weights
+
+    def counts(self, samples: Sequence[LabelledSample]) -> dict[str, int]:
+        return {"labels": sum(label is not None for sample in samples for label in sample.labels)}
+
+    def __call__(self, outputs: Outputs[LabelledSample]) -> dict[str, Mean]:
+        rewards = outputs.sample_means(outputs.values)
+        if self.attribute_weights:
+            rewards = merge(rewards, self.attribute_weights)[:, None]
+        labels = rewards.new_tensor([[math.nan if y is None else y for y in s.labels] for s in outputs.samples])
+        errors = torch.where(labels.isnan(), 0.0, rewards - labels)
+        return {"loss": Mean(errors.square(), "labels", weight=1)}

@@ -1,0 +1,1 @@
+"""One configurable GPT decoder, and its translation to and from Hugging Face checkpoints."""

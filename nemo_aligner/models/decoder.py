@@ -1,0 +1,68 @@
+"""This rank's shard of one pipeline stage of a GPT decoder."""
+
+from collections.abc import Iterator
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from nemo_aligner.models.block import Block, Pass
+from nemo_aligner.models.heads import LanguageHead, ScalarHead
+from nemo_aligner.models.layers import Embedding, Norm, Weight, WeightFactory
+from nemo_aligner.models.rope import Rotation, frequencies
+from nemo_aligner.models.spec import ModelSpec
+from nemo_aligner.parallel.mesh import Mesh
+from nemo_aligner.parallel.pieces import Piece, pieces_of
+from nemo_aligner.parallel.region import TensorRegion
+
+
+class Decoder(nn.Module):
+    """Built with uninitialised weights: fill its `pieces`."""
+
+    def __init__(self, spec: ModelSpec, mesh: Mesh, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.spec, self.mesh, self.dtype = spec, mesh, dtype
+        make = WeightFactory(spec, mesh, dtype)
+        self.frequencies = None if spec.rope is None else frequencies(spec.rope, spec.head_dim).to(mesh.device)
+        if mesh.pp.is_first:
+            self.embed = Embedding(make, "embed", spec.vocab_size)
+            self.embed.weight.tied = spec.tied and not spec.scalars and not mesh.pp.is_last
+            self.positions = Embedding(make, "positions", spec.max_positions) if spec.rope is None else None
+        self.layers = mesh.pp.share(spec.layers)
+        self.blocks = nn.ModuleList(Block(make, layer) for layer in self.layers)
+        if mesh.pp.is_last:
+            self.norm = Norm(make, "norm")
+            embedding = self.embed.weight if mesh.pp.is_first else None
+            self.head = ScalarHead(make) if spec.scalars else LanguageHead(make, embedding)
+
+    def forward(self, run: Pass, x: Tensor | None) -> Tensor:
+        """The next stage's input or, on the last stage, every row's final state, ready for the head."""
+        if x is None:
+            x = self.embed(run.tokens)
+            if self.positions is not None:
+                x = x + self.positions(run.positions)
+            x = run.drop_hidden(run.region.leave(x), "embed")
+        rotate = None if self.frequencies is None else Rotation(run.positions, self.frequencies, self.dtype)
+        for block in self.blocks:
+            if run.recompute == "full":
+                x = checkpoint(block, x, run, rotate, use_reentrant=False, preserve_rng_state=False)
+            else:
+                x = block(x, run, rotate)
+        assert x is not None
+        return run.region.enter(self.norm(x)) if self.mesh.pp.is_last else x
+
+    def stage_buffer(self, region: TensorRegion) -> Tensor:
+        """An empty tensor shaped as the activations that pass between stages."""
+        return torch.empty(region.rows, self.spec.hidden_size, dtype=self.dtype, device=self.mesh.device)
+
+    def weights(self) -> list[Weight]:
+        return cast(list[Weight], list(self.parameters()))
+
+    def is_copy(self, weight: Weight) -> bool:
+        """Whether another rank of this replica answers for the weight."""
+        return (weight.replicated and not self.mesh.tp.is_first) or (weight.tied and not self.mesh.pp.is_first)
+
+    def pieces(self) -> Iterator[Piece]:
+        for weight in self.weights():
+            yield from pieces_of(weight.parts, weight.data.view(-1), is_copy=self.is_copy(weight))

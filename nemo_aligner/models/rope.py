@@ -1,0 +1,36 @@
+"""Rotary position embeddings."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+ROPE_TYPES = ("default", "linear", "llama3")
+
+
+def frequencies(rope: Mapping[str, Any], head_dim: int) -> Tensor:
+    """Radians per position, for each pair of channels."""
+    plain = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim)
+    if rope["rope_type"] == "linear":
+        return plain / rope["factor"]
+    if rope["rope_type"] == "llama3":
+        # Channels that turn often within the original context keep their speed, slow ones are stretched.
+        turns = rope["original_max_position_embeddings"] / (2 * math.pi / plain)
+        low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+        kept = ((turns - low) / (high - low)).clamp(0, 1)
+        return (1 - kept) * plain / rope["factor"] + kept * plain
+    return plain
+
+
+class Rotation:
+    """The rotation of some positions, computed once and applied in every layer to `[rows, heads, head_dim]`."""
+
+    def __init__(self, positions: Tensor, frequencies: Tensor, dtype: torch.dtype) -> None:
+        angles = positions[:, None, None].float() * frequencies
+        cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+        self._cos, self._sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.addcmul(x * self._cos, x.roll(x.shape[-1] // 2, -1), self._sin)

@@ -1,0 +1,85 @@
+"""A pretrained model that our decoder can run, and reading a rank's pieces from its files."""
+
+import pickle
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from nemo_aligner.errors import InputError
+from nemo_aligner.models.families import FAMILIES
+from nemo_aligner.models.families.base import Family, require
+from nemo_aligner.models.hub import ModelFiles
+from nemo_aligner.models.spec import ModelSpec
+from nemo_aligner.parallel.pieces import Piece
+from nemo_aligner.seeds import derive_seed
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    files: ModelFiles
+    family: Family
+    spec: ModelSpec
+    head_seed: int | None = None
+    """If set, the scalar head is drawn from this seed and not read."""
+
+    @classmethod
+    def open(cls, files: ModelFiles) -> "ModelSource":
+        try:
+            require("model_type", files.raw_config.get("model_type"), FAMILIES)
+            family = FAMILIES[files.raw_config["model_type"]]
+            architecture = (files.raw_config.get("architectures") or [family.language_class])[0]
+            require("architectures", architecture, [family.language_class, family.classifier_class])
+            for option in ("quantization_config", "auto_map"):
+                require(option, files.raw_config.get(option), [None])
+            config = files.config()
+            spec = family.read_config(config)
+        except InputError as error:
+            raise InputError(f"{files.name}: {error}") from None
+        return cls(files, family, replace(spec, scalars=config.num_labels * (architecture == family.classifier_class)))
+
+    @classmethod
+    def language_model(cls, files: ModelFiles) -> "ModelSource":
+        source = cls.open(files)
+        if source.spec.scalars:
+            raise InputError(f"{files.name} is a reward model or classifier, but a language model is needed here")
+        return source
+
+    def with_new_head(self, scalars: int, seed: int) -> "ModelSource":
+        return replace(self, spec=replace(self.spec, scalars=scalars), head_seed=seed)
+
+    def load(self, pieces: Iterable[Piece]) -> None:
+        """Fill the pieces. The files are memory-mapped, so only their bytes are read."""
+        tensors = {name: tensor for path in self.files.weight_files() for name, tensor in _open_weights(path).items()}
+        for piece in pieces:
+            piece.data.copy_(self._whole(piece.part.name, piece.part.shape, tensors)[piece.part.slices])
+
+    def _whole(self, name: str, shape: tuple[int, ...], tensors: dict[str, torch.Tensor]) -> torch.Tensor:
+        if name == "score.weight" and self.head_seed is not None:
+            generator = torch.Generator().manual_seed(derive_seed(self.head_seed, name))
+            return torch.randn(shape, generator=generator) * 0.1 / shape[1] ** 0.5  # outputs start near 0
+        stored = self.family.locate(name)
+        tensor = tensors.get(stored.name, tensors.get(stored.name.removeprefix(self.family.prefix)))
+        if tensor is None:
+            raise InputError(f"the weights of {self.files.name} lack the tensor {stored.name}")
+        joined = tensor.T if stored.transposed else tensor
+        if tuple(joined.shape) != (shape[0] * stored.slots, *shape[1:]):
+            raise InputError(
+                f"{stored.name} in {self.files.name} has the shape {list(tensor.shape)}, which does not fit config.json"
+            )
+        return joined.chunk(stored.slots)[stored.slot]
+
+
+def _open_weights(path: Path) -> dict[str, Any]:
+    try:
+        if path.suffix == ".bin":
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        with safe_open(path, "pt") as file:
+            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except pickle.UnpicklingError:
+        raise InputError(f"{path} holds more than plain tensors, so it is not loaded") from None
+    except (SafetensorError, RuntimeError) as error:
+        raise InputError(f"{path} is damaged or incomplete ({error}); download or save it again") from None

@@ -1,0 +1,1 @@
+"""Ranks: starting them, grouping them, and what they say to each other."""

@@ -1,0 +1,88 @@
+"""A set of ranks and its collectives. A group of one rank needs no `torch.distributed` at all."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Group:
+    members: tuple[int, ...] = (0,)
+    """Ranks in the whole job."""
+    rank: int = 0
+    """This process's index in `members`."""
+    handle: Any = None
+
+    @property
+    def size(self) -> int:
+        return len(self.members)
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.rank == self.size - 1
+
+    def share(self, count: int, rank: int | None = None) -> range:
+        """A rank's run of `count` things, as evenly as they divide. Earlier ranks take the remainder."""
+        rank = self.rank if rank is None else rank
+        each, extra = divmod(count, self.size)
+        start = rank * each + min(rank, extra)
+        return range(start, start + each + (rank < extra))
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor, group=self.handle)
+        return tensor
+
+    def broadcast_(self, tensor: Tensor, source: int) -> Tensor:
+        if self.size > 1:
+            dist.broadcast(tensor, self.members[source], group=self.handle)
+        return tensor
+
+    def gather(self, tensor: Tensor, out: Tensor | None = None) -> Tensor:
+        """Equal shards joined along their first dimension. With `out`, `tensor` must be this rank's slice of it."""
+        if self.size == 1:
+            return tensor
+        if out is None:
+            out = tensor.new_empty(self.size * len(tensor), *tensor.shape[1:])
+        dist.all_gather_into_tensor(out, tensor.contiguous(), group=self.handle)
+        return out
+
+    def sum_scatter(self, tensor: Tensor, out: Tensor | None = None) -> Tensor:
+        """This rank's equal shard of the sum. `out`, if given, must be this rank's slice of `tensor`."""
+        if self.size == 1:
+            return tensor
+        if out is None:
+            out = tensor.new_empty(len(tensor) // self.size, *tensor.shape[1:])
+        dist.reduce_scatter_tensor(out, tensor.contiguous(), group=self.handle)
+        return out
+
+    def gather_objects(self, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
+        values = [value] * self.size
+        dist.all_gather_object(values, value, group=self.handle)
+        return values
+
+    def from_first(self, value: T) -> T:
+        """The first rank's `value`, on every rank. The others wait for it."""
+        return self.gather_objects(value)[0]
+
+    def exchange(self, peer: int, send: Tensor | None = None, receive: Tensor | None = None) -> None:
+        """Send to and receive from `peer` as one operation, which cannot deadlock against its mirror image."""
+        wanted = ((dist.isend, None if send is None else send.detach().contiguous()), (dist.irecv, receive))
+        operations = [dist.P2POp(op, t, self.members[peer], self.handle) for op, t in wanted if t is not None]
+        for request in dist.batch_isend_irecv(operations) if operations else ():
+            request.wait()
+
+    def connect(self, device: torch.device) -> None:
+        """NCCL needs every member in a group's first operation, which a pipeline's first send would not have."""
+        self.sum_(torch.zeros(1, device=device))

@@ -1,0 +1,56 @@
+"""The job's ranks, arranged as tensor x pipeline x data."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from nemo_aligner.parallel.group import Group
+
+
+@dataclass(frozen=True)
+class Mesh:
+    device: torch.device
+    world: Group = field(default_factory=Group)
+    tp: Group = field(default_factory=Group)
+    pp: Group = field(default_factory=Group)
+    dp: Group = field(default_factory=Group)
+    replica: Group = field(default_factory=Group)
+    """The tensor x pipeline ranks that together hold one copy of the model, the last stage's last."""
+    ends: Group = field(default_factory=Group)
+    """The first and last stage of this rank's pipeline, which both hold a tied embedding."""
+
+
+class World:
+    """All ranks of a job. Each model asks it for a mesh, and models may differ in their layouts."""
+
+    def __init__(self, device: torch.device, group: Group | None = None) -> None:
+        self.device = device
+        self.group = group or Group()
+        self._groups = {self.group.members: self.group.handle}
+
+    def mesh(self, tp: int = 1, pp: int = 1) -> Mesh:
+        """Collective. Tensor-parallel ranks are neighbours, since they talk most, and stages are furthest apart."""
+        grid = np.arange(self.group.size).reshape(pp, -1, tp)
+        pipelines = grid.transpose(1, 2, 0).reshape(-1, pp)
+        mesh = Mesh(
+            self.device,
+            self.group,
+            tp=self._own_group(grid.reshape(-1, tp)),
+            pp=self._own_group(pipelines),
+            dp=self._own_group(grid.transpose(0, 2, 1).reshape(pp * tp, -1)),
+            replica=self._own_group(grid.transpose(1, 0, 2).reshape(-1, pp * tp)),
+        )
+        return replace(mesh, ends=self._own_group(pipelines[:, [0, -1]])) if pp > 1 else mesh
+
+    def _own_group(self, rows: np.ndarray) -> Group:
+        """Create the group of each row, as every rank must, and return the one that this rank is in."""
+        own = Group((self.group.rank,))
+        for members in map(tuple, rows.tolist()):
+            if len(members) > 1 and members not in self._groups:
+                self._groups[members] = dist.new_group(members)
+            if self.group.rank in members:
+                own = Group(members, members.index(self.group.rank), self._groups.get(members))
+        own.connect(self.device)
+        return own

@@ -1,0 +1,87 @@
+"""Where a rank's memory sits in the model's whole, unsharded tensors.
+
+Loading, exporting, checkpoints and resharding all move `Piece`s, so none of them knows about layouts.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nemo_aligner.parallel.group import Group
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Part:
+    """A box of the whole tensor `name`, which has one or two dimensions."""
+
+    name: str
+    shape: Shape
+    offset: Shape
+    size: Shape
+
+    @classmethod
+    def of(cls, name: str, shape: Shape, span: range | None = None, dim: int = 0) -> "Part":
+        """The whole tensor, or `span` of it along `dim`."""
+        spans = [span if span is not None and axis == dim else range(length) for axis, length in enumerate(shape)]
+        return cls(name, shape, tuple(each.start for each in spans), tuple(len(each) for each in spans))
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(slice(start, start + length) for start, length in zip(self.offset, self.size, strict=True))
+
+    def cut(self, start: int, stop: int) -> Iterator["Part"]:
+        """Elements `start` to `stop` of the flattened box, as boxes: the end of a row, whole rows, a row's start."""
+        width = math.prod(self.size[1:])
+        while start < stop:
+            row, column = divmod(start, width)
+            whole_rows = 0 if column else (stop - start) // width
+            size = (whole_rows, width) if whole_rows else (1, min(width - column, stop - start))
+            offset = tuple(base + step for base, step in zip(self.offset, (row, column), strict=False))
+            yield Part(self.name, self.shape, offset, size[: len(self.size)])
+            start += math.prod(size)
+
+
+@dataclass(frozen=True)
+class Piece:
+    part: Part
+    data: Tensor
+    """A view of the rank's own memory: writing to it loads the piece."""
+    is_copy: bool = False
+    """Another rank holds the same values, and is the one to save or count them."""
+
+
+def pieces_of(parts: Sequence[Part], flat: Tensor, start: int = 0, is_copy: bool = False) -> Iterator[Piece]:
+    """The pieces in `flat`, which holds the elements from `start` on of `parts` laid end to end."""
+    position = -start
+    for part in parts:
+        count = math.prod(part.size)
+        cursor = max(position, 0)
+        for box in part.cut(cursor - position, min(count, len(flat) - position)):
+            end = cursor + math.prod(box.size)
+            yield Piece(box, flat[cursor:end].view(box.size), is_copy)
+            cursor = end
+        position += count
+
+
+def by_name(pieces: Iterable[Piece]) -> dict[str, list[Piece]]:
+    grouped: dict[str, list[Piece]] = {}
+    for piece in pieces:
+        grouped.setdefault(piece.part.name, []).append(piece)
+    return grouped
+
+
+def assemble(
+    pieces: Iterable[Piece], shapes: Mapping[str, Shape], group: Group, device: torch.device
+) -> Iterator[tuple[str, Tensor]]:
+    """Collective. Each whole tensor in turn, in fp32 on every rank of `group`, whose pieces cover it once."""
+    own = by_name(piece for piece in pieces if not piece.is_copy)
+    for name, shape in shapes.items():
+        whole = torch.zeros(shape, device=device)
+        for piece in own.get(name, ()):
+            whole[piece.part.slices] = piece.data
+        yield name, group.sum_(whole)

@@ -1,0 +1,56 @@
+"""The two edges of a tensor-parallel region, with and without sequence parallelism."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nemo_aligner.parallel.group import Group
+
+Map = Callable[[Tensor], Tensor]
+
+
+class _Edge(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, forward: Map, backward: Map) -> Tensor:
+        ctx.backward_map = backward
+        return forward(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.backward_map(grad), None, None
+
+
+@dataclass(frozen=True)
+class TensorRegion:
+    """Inside the region a rank has every token and a shard of the features.
+
+    Outside it, ranks hold copies of the whole activation or, with `sequence_parallel`, an equal run of its tokens
+    each. Up to `group.size - 1` filler rows even the runs out; they never enter the region and get no gradient.
+    """
+
+    group: Group
+    tokens: int
+    sequence_parallel: bool = False
+
+    @property
+    def rows(self) -> int:
+        """Rows that this rank holds outside the region."""
+        return -(-self.tokens // self.group.size) if self.sequence_parallel else self.tokens
+
+    def enter(self, x: Tensor) -> Tensor:
+        return x if self.group.size == 1 else _Edge.apply(x, self._collect, self._sum)
+
+    def leave(self, partial: Tensor) -> Tensor:
+        return partial if self.group.size == 1 else _Edge.apply(partial, self._sum, self._collect)
+
+    def _collect(self, x: Tensor) -> Tensor:
+        return self.group.gather(x)[: self.tokens] if self.sequence_parallel else x.view_as(x)
+
+    def _sum(self, x: Tensor) -> Tensor:
+        if self.sequence_parallel:
+            return self.group.sum_scatter(F.pad(x, (0, 0, 0, self.rows * self.group.size - self.tokens)))
+        return self.group.sum_(x.clone(memory_format=torch.contiguous_format))

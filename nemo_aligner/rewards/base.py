@@ -1,0 +1,63 @@
+"""The interface between algorithms and whatever scores."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from pydantic import PositiveFloat, PositiveInt, model_validator
+
+from nemo_aligner.config.settings import Settings
+from nemo_aligner.data.records import Answer, Record
+from nemo_aligner.engine.settings import LayoutSettings
+from nemo_aligner.parallel.mesh import World
+
+PendingScores = Callable[[], list[float]]
+
+
+class RewardSettings(Settings):
+    source: str | None = None
+    """`--reward`: a reward model or stock classifier (folder or hub name), or `file.py:function`."""
+    label: str | None = None
+    """The stock classifier's label whose logit is the reward. Unset: its one logit, or logit 1 minus logit 0."""
+    batch_size: PositiveInt = 16
+    """Texts per forward pass of a stock classifier."""
+
+
+class Standardization(Settings):
+    enable: bool = False
+    """Turn a reward r into (r - mean) / std. A critic that starts from the reward model is scaled alike."""
+    mean: float | None = None
+    """A reward model's run logs it as `val/rewards_all_mean`."""
+    std: PositiveFloat | None = None
+    """A reward model's run logs it as `val/rewards_all_std`."""
+
+    @model_validator(mode="after")
+    def _complete(self) -> "Standardization":
+        if self.enable and (self.mean is None or self.std is None):
+            raise ValueError("set both mean and std; the reward model's run logs them as val/rewards_all_{mean,std}")
+        return self
+
+    def mean_and_std(self) -> tuple[float, float]:
+        return (self.mean or 0.0, self.std or 1.0) if self.enable else (0.0, 1.0)
+
+
+@dataclass(frozen=True)
+class Response:
+    record: Record
+    text: Answer | None
+    """None scores the record's own text."""
+    token_ids: Sequence[int] = ()
+
+
+class Reward(ABC):
+    """Creating a reward checks it. `start` loads what is heavy."""
+
+    world: World
+
+    def start(self, world: World, layout: LayoutSettings, dtype: torch.dtype) -> None:
+        self.world = world
+
+    @abstractmethod
+    def submit(self, responses: Sequence[Response]) -> PendingScores:
+        """Collective, as is calling the result for the scores. A caller does its other work in between."""

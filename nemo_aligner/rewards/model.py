@@ -1,0 +1,90 @@
+"""A reward model trained by this package, run on an engine."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nemo_aligner.batch.sample import Ints, Sample, ints
+from nemo_aligner.config.settings import Settings, validate
+from nemo_aligner.console import log
+from nemo_aligner.data.dataset import check_vocabulary
+from nemo_aligner.data.encoder import Encoder
+from nemo_aligner.data.settings import TextSettings
+from nemo_aligner.engine.create import create_engine
+from nemo_aligner.engine.settings import LayoutSettings
+from nemo_aligner.errors import InputError
+from nemo_aligner.losses.reward import merge
+from nemo_aligner.models.hub import ModelFiles
+from nemo_aligner.models.source import ModelSource
+from nemo_aligner.parallel.mesh import World
+from nemo_aligner.rewards.base import PendingScores, Response, Reward
+
+CARD_KEY = "nemo_aligner"
+
+
+class RewardCard(Settings):
+    """How a reward model is to be read. It is kept in the model's config.json."""
+
+    regression: bool = False
+    use_avg_pool: bool = False
+    attribute_weights: list[float] = [1.0]  # noqa: RUF012
+    text: TextSettings = TextSettings()
+
+
+def pooled_positions(tokens: Ints, use_avg_pool: bool) -> Ints:
+    """The head is linear, so the mean of its outputs is its output on the mean state."""
+    return ints(np.arange(0 if use_avg_pool else len(tokens) - 1, len(tokens)))
+
+
+def choose_pad_token(encoder: Encoder) -> str:
+    """A token that never ends a text, since Transformers scores the last token that is not padding."""
+    tokenizer = encoder.tokenizer
+    special = [token.content for _, token in sorted(tokenizer.added_tokens_decoder.items()) if token.special]
+    source = str(tokenizer.chat_template)
+    vocabulary: dict[str, Any] = tokenizer.get_vocab()
+    for token in (tokenizer.pad_token, *reversed(special), *sorted(vocabulary, key=lambda text: (-len(text), text))):
+        if token and token != tokenizer.unk_token and token not in source and vocabulary[token] not in encoder.stop_ids:
+            return token
+    raise InputError("the tokenizer has no token that could serve as padding")
+
+
+class ModelReward(Reward):
+    def __init__(self, files: ModelFiles, attribute_weights: Sequence[float] | None = None) -> None:
+        self.source = ModelSource.open(files)
+        self.card = validate(RewardCard, files.raw_config[CARD_KEY])
+        self.encoder = Encoder(files.tokenizer(), self.card.text, files.stop_ids())
+        self.attribute_weights = list(attribute_weights or self.card.attribute_weights)
+        if len(self.attribute_weights) != self.source.spec.scalars:
+            raise InputError(
+                f"regression.attribute_weights has {len(self.attribute_weights)} entries, but {files.name} "
+                f"scores {self.source.spec.scalars} attributes"
+            )
+        self._has_cut = False
+
+    def start(self, world: World, layout: LayoutSettings, dtype: torch.dtype) -> None:
+        self.engine = create_engine(self.source, layout, world, dtype)
+
+    def attributes(self, responses: Sequence[Response]) -> Tensor:
+        """`[responses, attributes]`, unmerged."""
+        outputs = self.engine.forward([self._sample(response) for response in responses])
+        return outputs.sample_means(outputs.values)
+
+    def submit(self, responses: Sequence[Response]) -> PendingScores:
+        return lambda: merge(self.attributes(responses), self.attribute_weights).tolist()
+
+    def _sample(self, response: Response) -> Sample:
+        record, spec = response.record, self.source.spec
+        ids = self.encoder.scored(record, response.text)
+        if not ids:
+            raise record.row.error("there is no text to score")
+        check_vocabulary(record, ids, spec.vocab_size)
+        if len(ids) > spec.max_positions and not self._has_cut:
+            log.warning(
+                "the reward model reads the last %d tokens of longer texts: %s", spec.max_positions, record.row.where
+            )
+            self._has_cut = True
+        tokens = ints(ids[-spec.max_positions :])
+        return Sample(tokens=tokens, sources=pooled_positions(tokens, self.card.use_avg_pool))

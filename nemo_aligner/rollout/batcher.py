@@ -1,0 +1,138 @@
+"""Continuous batching on one copy of the model.
+
+The tensor and pipeline ranks of that copy run this in step, and agree because they are told the same tokens.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from nemo_aligner.batch.plan import Limits, plan
+from nemo_aligner.batch.sample import Sample, ints
+from nemo_aligner.batch.tree import pack
+from nemo_aligner.kernels.attention import TreeAttention
+from nemo_aligner.models.block import Attend, Pass
+from nemo_aligner.models.decoder import Decoder
+from nemo_aligner.models.heads import LanguageHead
+from nemo_aligner.parallel.pipeline import run_forward
+from nemo_aligner.parallel.region import TensorRegion
+from nemo_aligner.rollout.cache import KVCache
+from nemo_aligner.rollout.choose import choose, penalise_repeats
+from nemo_aligner.rollout.decoding import Decoding, StopRule
+from nemo_aligner.rollout.settings import GenerationSettings
+
+
+@dataclass(frozen=True)
+class _Prefill:
+    keys_and_values: dict[int, Tensor]
+    final_state: Tensor | None
+
+
+class Batcher:
+    def __init__(
+        self, model: Decoder, settings: GenerationSettings, stop: StopRule, limits: Limits, work: Sequence[Decoding]
+    ) -> None:
+        """Equal prompts must be adjacent in `work`, to be computed once."""
+        self.model, self.mesh = model, model.mesh
+        self.params, self.stop, self.limits = settings.sampling_params, stop, limits
+        self.slots = min(settings.rollout_micro_batch_size, len(work))
+        longest = max((each.length + each.request.max_new_tokens for each in work), default=0)
+        self.cache = KVCache(model, self.slots, longest)
+        self.waiting = deque(work)
+        self.live: list[Decoding] = []
+        self.prefills: dict[bytes, _Prefill] = {}
+
+    def run(self) -> Iterator[Decoding]:
+        """Yields each response as it ends."""
+        while self.waiting or self.live:
+            states = [self._decode()] if self.live else []
+            # A prefill reads all the weights, so wait until it fills more than a stray slot.
+            if self.waiting and self.slots - len(self.live) >= min(max(self.slots // 8, 1), len(self.waiting)):
+                states += self._admit()
+            self._extend([state for state in states if state is not None])
+            yield from self._retire()
+
+    def _forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor | None:
+        run = Pass(tokens, positions, attend, TensorRegion(self.mesh.tp, len(tokens)))
+        results = run_forward(
+            self.mesh.pp, 1, lambda _, x: self.model(run, x), lambda _: self.model.stage_buffer(run.region)
+        )
+        return results[0] if results else None
+
+    def _decode(self) -> Tensor | None:
+        longest = max(each.length for each in self.live)
+        self.cache.reserve(longest)
+        newest = [[each.tokens[-1] for each in self.live], [each.length - 1 for each in self.live]]
+        tokens, positions = torch.tensor(newest, device=self.mesh.device)
+        return self._forward(tokens, positions, self.cache.attention(positions, longest))
+
+    def _admit(self) -> list[Tensor | None]:
+        admitted = [self.waiting.popleft() for _ in range(min(self.slots - len(self.live), len(self.waiting)))]
+        prompts = {each.request.prompt.tobytes(): each.request.prompt for each in admitted}
+        new = [
+            Sample(tokens=ids, sources=ints([len(ids) - 1])) for key, ids in prompts.items() if key not in self.prefills
+        ]
+        for indices in plan(new, self.limits)[0]:
+            self._prefill([new[index] for index in indices])
+        self.cache.reserve(max(each.length for each in admitted))
+        states = []
+        for each in admitted:
+            prefill = self.prefills[each.request.prompt.tobytes()]
+            self.cache.install(len(self.live), prefill.keys_and_values)
+            self.live.append(each)
+            states.append(prefill.final_state)
+        upcoming = [each.request.prompt.tobytes() for each in islice(self.waiting, 1)]
+        self.prefills = {key: prefill for key, prefill in self.prefills.items() if key in upcoming}
+        return states
+
+    def _prefill(self, samples: list[Sample]) -> None:
+        batch = pack(samples, self.limits.share, self.mesh.device)
+        attention = TreeAttention(batch.segments)
+        stored: list[dict[int, Tensor]] = [{} for _ in samples]
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0) -> Tensor:
+            both = torch.stack([k, v]).transpose(1, 2)
+            for own, path in zip(stored, batch.paths, strict=True):
+                own[layer] = both[:, :, path]
+            return attention(layer, q, k, v)
+
+        hidden = self._forward(batch.tokens, batch.positions, attend)
+        for sample, own, path in zip(samples, stored, batch.paths, strict=True):
+            self.prefills[sample.tokens.tobytes()] = _Prefill(own, None if hidden is None else hidden[path[-1:]])
+
+    def _extend(self, states: list[Tensor]) -> None:
+        """Add a token to every live sequence."""
+        chosen = torch.empty(2, len(self.live), dtype=torch.float64, device=self.mesh.device)
+        if self.mesh.pp.is_last:
+            chosen[0], chosen[1] = self._sample(torch.cat(states))
+        self.mesh.replica.broadcast_(chosen, self.mesh.replica.size - 1)
+        for each, token, logprob in zip(self.live, *chosen.tolist(), strict=True):
+            each.tokens.append(int(token))
+            each.logprobs.append(logprob)
+            each.stopped = self.stop.stops(each)
+
+    def _sample(self, states: Tensor) -> tuple[Tensor, Tensor]:
+        assert isinstance(self.model.head, LanguageHead)
+        logits = self.model.head.logits(states).div_(self.params.temperature)
+        logprobs = logits.log_softmax(1)
+        if self.params.repetition_penalty != 1:
+            histories = [each.prompt + each.tokens for each in self.live]
+            logits = penalise_repeats(logits, histories, self.params.repetition_penalty)
+        for row, each in enumerate(self.live):
+            if not self.stop.may_stop(len(each.tokens) + 1):
+                logits[row, [id_ for id_ in self.stop.stop_ids if id_ < logits.shape[1]]] = -torch.inf
+        tokens = choose(logits, self.params, [each.generator for each in self.live])
+        return tokens, logprobs.gather(1, tokens[:, None]).squeeze(1)
+
+    def _retire(self) -> Iterator[Decoding]:
+        for slot in reversed(range(len(self.live))):
+            if self.live[slot].done:
+                yield self.live[slot]
+                last = self.live.pop()
+                if slot < len(self.live):
+                    self.cache.move(len(self.live), slot, last.length - 1)
+                    self.live[slot] = last

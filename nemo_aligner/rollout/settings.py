@@ -1,0 +1,46 @@
+"""How responses are sampled."""
+
+from typing import Annotated
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+
+from nemo_aligner.config.settings import Settings
+
+
+class SamplingParams(Settings):
+    use_greedy: bool = False
+    """Take the likeliest token."""
+    temperature: float = 1.0
+    """In training, the policy's and the reference's log-probs use it too."""
+    top_k: NonNegativeInt = 0
+    """0 is off."""
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
+    """1 and 0 are off."""
+    repetition_penalty: PositiveFloat = 1.0
+    """Divides the logits of tokens in the prompt or the response so far, as in Transformers."""
+    end_strings: list[Annotated[str, Field(min_length=1)]] = []  # noqa: RUF012
+    """End a response, as the model's own stop tokens do. They may span tokens."""
+
+    @field_validator("temperature")
+    @classmethod
+    def _positive(cls, value: float) -> float:
+        if value <= 0:
+            raise ValueError("must be above 0; for the likeliest token, set use_greedy=true")
+        return value
+
+
+class LengthParams(Settings):
+    max_length: PositiveInt | None = None
+    """Most new tokens. Unset: half the sequence length."""
+    min_length: NonNegativeInt = 1
+    """Fewest new tokens, the stop token included."""
+
+
+class GenerationSettings(Settings):
+    sampling_params: SamplingParams = SamplingParams()
+    length_params: LengthParams = LengthParams()
+    rollout_micro_batch_size: PositiveInt = 64
+    """Sequences that a rank decodes at once. The KV cache grows to this many times the longest sequence."""
+
+    def max_new_tokens(self, sequence_length: int) -> int:
+        return self.length_params.max_length or sequence_length // 2

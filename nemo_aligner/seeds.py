@@ -1,0 +1,14 @@
+"""Seeds derived from what is being drawn, so that no random state has to be saved or shared between ranks."""
+
+import hashlib
+
+import numpy as np
+
+
+def derive_seed(*parts: int | str) -> int:
+    digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+def permutation(count: int, *seed: int | str) -> list[int]:
+    return np.random.default_rng(derive_seed(*seed)).permutation(count).tolist()

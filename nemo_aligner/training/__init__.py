@@ -1,0 +1,1 @@
+"""The one loop: steps, validation, checkpoints, the time limit, metrics and progress."""

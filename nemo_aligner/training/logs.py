@@ -1,0 +1,124 @@
+"""Where metrics and generated examples are written."""
+
+import html
+import importlib.util
+import json
+import uuid
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from nemo_aligner.errors import InputError
+from nemo_aligner.losses.base import Metrics
+from nemo_aligner.training.algorithm import Example
+from nemo_aligner.training.settings import ExperimentSettings, RunSettings
+
+Examples = Mapping[str, Sequence[Example]]
+"""By split."""
+
+
+class Log(Protocol):
+    def write(self, step: int, metrics: Metrics, examples: Examples) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class JsonLog:
+    def __init__(self, folder: Path, first_step: int) -> None:
+        self._metrics, self._samples = folder / "metrics.jsonl", folder / "samples.jsonl"
+        for path in (self._metrics, self._samples):
+            _keep_steps_before(path, first_step)
+
+    def write(self, step: int, metrics: Metrics, examples: Examples) -> None:
+        samples = [{"split": split, **vars(example)} for split, each in examples.items() for example in each]
+        for path, lines in ((self._samples, samples), (self._metrics, [metrics])):
+            with path.open("a", encoding="utf-8") as file:
+                file.writelines(json.dumps({"step": step, **line}) + "\n" for line in lines)
+
+    def close(self) -> None:
+        """Nothing stays open between steps."""
+
+
+def _keep_steps_before(path: Path, first_step: int) -> None:
+    """Cut off what a killed run wrote after its last checkpoint, so that each step appears once."""
+    with path.open("a+b") as file:
+        file.seek(0)
+        size = 0
+        for line in file:
+            try:
+                if not line.endswith(b"\n") or json.loads(line)["step"] >= first_step:
+                    break
+            except (ValueError, KeyError, TypeError):
+                pass  # not one of our lines, so not ours to remove
+            size += len(line)
+        file.truncate(size)
+
+
+class TensorBoardLog:
+    def __init__(self, folder: Path, first_step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._writer = SummaryWriter(str(folder / "tensorboard"), purge_step=first_step)
+
+    def write(self, step: int, metrics: Metrics, examples: Examples) -> None:
+        for name, value in metrics.items():
+            self._writer.add_scalar(name, value, step)
+        for split, each in examples.items():
+            # TensorBoard renders Markdown, which it leaves alone inside an HTML block.
+            cells = [(example.prompt, example.response, f"{example.reward:.4g}") for example in each]
+            rows = ["".join(f"<td>{html.escape(cell)}</td>" for cell in row).replace("\n", "<br>") for row in cells]
+            table = "</tr><tr>".join(["<th>prompt</th><th>response</th><th>reward</th>", *rows])
+            self._writer.add_text(f"table/{split}_rollouts", f"<table><tr>{table}</tr></table>", step)
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class WandbLog:
+    def __init__(self, folder: Path, first_step: int, settings: RunSettings) -> None:
+        import wandb
+
+        id_file = folder / "wandb_id"
+        if not (first_step and id_file.exists()):
+            id_file.write_text(uuid.uuid4().hex[:12])
+        options: dict[str, Any] = {
+            "project": "nemo_aligner",
+            "id": id_file.read_text(),
+            "resume": "allow",
+            "dir": folder,
+        }
+        options.update({key: value for key, value in settings.exp_manager.wandb_logger_kwargs.items() if value})
+        try:
+            self._run = wandb.init(config=settings.model_dump(mode="json"), **options)
+        except (wandb.Error, TypeError) as error:
+            raise InputError(f"cannot start wandb with exp_manager.wandb_logger_kwargs: {error}") from None
+        self._run.define_metric("*", step_metric="step")  # wandb's own counter cannot go back, as a resume may
+        self._table = wandb.Table
+
+    def write(self, step: int, metrics: Metrics, examples: Examples) -> None:
+        tables = {
+            f"table/{split}_rollouts": self._table(
+                columns=["step", "prompt", "response", "reward"],
+                data=[[step, example.prompt, example.response, example.reward] for example in each],
+            )
+            for split, each in examples.items()
+        }
+        self._run.log({"step": step, **metrics, **tables})
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+def check_extras(settings: ExperimentSettings) -> None:
+    if settings.create_wandb_logger and importlib.util.find_spec("wandb") is None:
+        raise InputError("exp_manager.create_wandb_logger needs wandb, which is not installed: pip install wandb")
+
+
+def open_logs(folder: Path, first_step: int, settings: RunSettings) -> list[Log]:
+    logs: list[Log] = [JsonLog(folder, first_step)]
+    if settings.exp_manager.create_tensorboard_logger:
+        logs.append(TensorBoardLog(folder, first_step))
+    if settings.exp_manager.create_wandb_logger:
+        logs.append(WandbLog(folder, first_step, settings))
+    return logs

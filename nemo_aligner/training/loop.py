@@ -1,0 +1,193 @@
+"""The training loop, which every algorithm shares."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from nemo_aligner.config.settings import leaves
+from nemo_aligner.console import log
+from nemo_aligner.data.order import DataOrder, Position, rows_within
+from nemo_aligner.errors import AlignerError, InputError
+from nemo_aligner.losses.base import Metrics
+from nemo_aligner.models.export import write_config, write_weights
+from nemo_aligner.training.algorithm import Algorithm, Example, Report, Step
+from nemo_aligner.training.checkpoints import Checkpoints, RunState, read_state
+from nemo_aligner.training.folder import writing
+from nemo_aligner.training.logs import Log, open_logs
+from nemo_aligner.training.progress import progress
+from nemo_aligner.training.settings import RunSettings
+
+
+@dataclass(frozen=True)
+class Result:
+    out: Path
+    """The run's folder."""
+    model: Path | None
+    """The exported model, or None if the run stopped at its time limit."""
+    step: int
+    metrics: Metrics
+    """Those of the last step."""
+
+
+class Loop:
+    def __init__(self, algorithm: Algorithm[Any, Any], folder: Path, deadline: float) -> None:
+        self.algorithm, self.folder, self.deadline = algorithm, folder, deadline
+        self.settings: RunSettings = algorithm.settings
+        self.ranks = algorithm.world.group
+        loop, data, train = self.settings.loop, self.settings.model.data, algorithm.datasets["train"]
+        seed = self.settings.model.seed if data.shuffle else None
+        self.order = DataOrder(len(train.items), algorithm.batch_size, loop.limit_train_batches, data.drop_last, seed)
+        self.checkpoints = Checkpoints(folder, self.settings.exp_manager, self.ranks)
+        self.state = RunState(self.settings.section, train.fingerprint, self.settings.model_dump(mode="json"))
+        self.logs: list[Log] = []
+
+    def run(self) -> Result:
+        checkpoint = self.ranks.from_first(self.checkpoints.to_resume())
+        if checkpoint:
+            self._take_up(checkpoint)
+        state, total = self.state, self._total_steps()
+        self.algorithm.start(list(self.order.sizes(total)))
+        if checkpoint:
+            self.checkpoints.load(checkpoint, state, self.algorithm.engines)
+
+        with ExitStack() as stack:
+            if self.ranks.is_first:
+                text = yaml.safe_dump(state.settings, sort_keys=False, allow_unicode=True)
+                (self.folder / "config.yaml").write_text(text, encoding="utf-8")
+                self.logs = open_logs(self.folder, state.step + 1 if checkpoint else 0, self.settings)
+            for each in self.logs:
+                stack.callback(each.close)
+            if not checkpoint:
+                self._record({}, {}, validate=True)
+                self.checkpoints.check_monitor(state.metrics)
+            self._train(total)
+
+        if state.step < total:
+            log.info("stopped at the time limit, at step %d of %d; repeat the command to go on", state.step, total)
+        return Result(self.folder, self._export() if state.step >= total else None, state.step, state.metrics)
+
+    def _take_up(self, checkpoint: Path) -> None:
+        saved, fresh = read_state(checkpoint), self.state
+        if saved.algorithm != fresh.algorithm:
+            raise InputError(
+                f"{checkpoint} is from a run of {saved.algorithm}, not {fresh.algorithm}; give a new --out"
+            )
+        if saved.data_fingerprint != fresh.data_fingerprint:
+            raise InputError(
+                f"the training data has changed since {checkpoint} was saved, so the run's place in it is lost. "
+                "Restore the data and length limit to resume, or give a new --out to train on this data"
+            )
+        log.info("resuming from %s", checkpoint)
+        before, now = dict(leaves(saved.settings)), dict(leaves(fresh.settings))
+        changes = [f"{key}: {before.get(key)} -> {now.get(key)}" for key in now if before.get(key) != now[key]]
+        if changes:
+            log.warning("the weights are the checkpoint's, but these settings have changed: %s", "; ".join(changes))
+        saved.settings = fresh.settings
+        self.state = saved
+
+    def _total_steps(self) -> int:
+        steps, epochs = self.settings.limits()
+        by_epochs = None if epochs is None else self.state.step + self.order.steps_left(self.state.position, epochs)
+        return min(limit for limit in (steps, by_epochs) if limit is not None)
+
+    def _batches(self, start: Position) -> Iterator[tuple[Sequence[Any], Position]]:
+        items = self.algorithm.datasets["train"].items
+        return (([items[index] for index in indices], after) for indices, after in self.order.batches(start))
+
+    def _upcoming(self, start: Position) -> Iterator[Sequence[Any]]:
+        yield from (items for items, _ in self._batches(start))
+
+    def _is_due(self, interval: int | float) -> bool:
+        if isinstance(interval, float) and interval:
+            interval = max(int(interval * self.order.steps_per_epoch + 1e-9), 1)
+        return bool(interval) and self.state.step % interval == 0
+
+    def _train(self, total: int) -> None:
+        state, loop = self.state, self.settings.loop
+        save_interval = loop.val_check_interval if loop.save_interval is None else loop.save_interval
+        batches = self._batches(state.position)
+        with progress(self.settings.section, state.step, total, self.ranks.is_first) as advance:
+            while state.step < total:
+                items, state.position = next(batches)
+                report, metrics = self._step(items, is_last=state.step + 1 == total)
+                advance(state.step, metrics)
+                out_of_time = self.ranks.from_first(time.monotonic() >= self.deadline)
+                ends = state.step == total or out_of_time
+                saves = out_of_time or self._is_due(save_interval) or (ends and loop.save_interval != 0)
+                validate = saves or ends or self._is_due(loop.val_check_interval)
+                self._record(metrics, {"train": report.examples}, validate)
+                if saves and self.settings.exp_manager.create_checkpoint_callback:
+                    log.info("saved %s", self.checkpoints.save(state, self.algorithm.engines))
+                if out_of_time:
+                    return
+
+    def _step(self, items: Sequence[Any], is_last: bool) -> tuple[Report, Metrics]:
+        state, started = self.state, time.perf_counter()
+        state.step += 1
+        state.consumed_samples += len(items)
+        report = self.algorithm.step(Step(state.step, items, self._upcoming(state.position)))
+        seconds = time.perf_counter() - started
+        for role, engine in self.algorithm.engines.items():
+            skipped = engine.counters.skipped_in_a_row
+            if skipped >= self.settings.loop.max_skipped_updates or (
+                skipped and is_last and not engine.counters.applied
+            ):
+                raise AlignerError(
+                    f"step {state.step}: the {role}'s loss or gradient was not finite in {skipped} update(s) in a row. "
+                    "None reached the weights or a checkpoint. Lower the learning rate, or check the model and data"
+                )
+            if skipped:
+                log.warning(
+                    "step %d: the %s's loss or gradient is not finite, so the update is skipped", state.step, role
+                )
+        metrics = {
+            **report.metrics,
+            "step_time": seconds,
+            "tokens_per_second": report.tokens / seconds,
+            "consumed_samples": state.consumed_samples,
+            "epoch": self.order.epochs_done(state.position),
+        }
+        return report, {name if "/" in name else f"train/{name}": value for name, value in metrics.items()}
+
+    def _record(self, metrics: Metrics, examples: dict[str, Sequence[Example]], validate: bool) -> None:
+        if validate and self.settings.loop.val_check_interval:
+            for name, report in self._validate():
+                metrics = metrics | {f"{name}/{key}": value for key, value in report.metrics.items()}
+                examples = examples | {name: report.examples}
+                shown = [
+                    f"{key} {report.metrics[key]:.4f}" for key in ("loss", "acc", "rewards") if key in report.metrics
+                ]
+                log.info("%s at step %d: %s", name, self.state.step, "  ".join(shown))
+        self.state.metrics = {name: value for name, value in metrics.items() if math.isfinite(value)}
+        for each in self.logs if metrics else ():
+            each.write(self.state.step, self.state.metrics, {split: rows for split, rows in examples.items() if rows})
+
+    def _validate(self) -> Iterator[tuple[str, Report]]:
+        data, limit = self.settings.model.data, self.settings.loop.limit_val_batches
+        size = data.validation_batch_size or self.algorithm.batch_size
+        for split, dataset in self.algorithm.datasets.items():
+            rows = rows_within(len(dataset.items), size, limit, data.validation_drop_last)
+            if split != "train" and rows:
+                yield "val" if split == "validation" else f"val/{split}", self.algorithm.validate(dataset.items[:rows])
+
+    def _export(self) -> Path:
+        engine, target = self.algorithm.engines["model"], self.folder / "model"
+        weights = engine.export_weights(master=True)
+        if not self.ranks.is_first:
+            for _ in weights:  # each tensor takes every rank
+                pass
+            return target
+        dtype, encoder = getattr(torch, self.settings.exp_manager.export_dtype), self.algorithm.encoder
+        with writing(target) as staging:
+            write_weights(staging, engine.source, weights, dtype)
+            write_config(staging, engine.source, dtype, encoder.stop_ids, self.algorithm.prepare_export())
+            encoder.tokenizer.save_pretrained(staging)
+        log.info("wrote %s", target)
+        return target

@@ -1,0 +1,146 @@
+"""The settings that every run has. An algorithm subclasses them to add its own."""
+
+import re
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, field_validator
+
+from nemo_aligner.config.settings import Settings
+from nemo_aligner.data.settings import DataSettings
+from nemo_aligner.engine.settings import EngineSettings
+
+
+def _count_or_fraction(value: int | float) -> int | float:
+    if value < 0 or (isinstance(value, float) and value > 1):
+        raise ValueError("must be a whole number from 0 up, or a fraction between 0.0 and 1.0")
+    return value
+
+
+CountOrFraction = Annotated[int | float, AfterValidator(_count_or_fraction)]
+Limit = Annotated[int, Field(ge=-1)] | None
+
+
+class LoopSettings(Settings):
+    max_steps: Limit = None
+    """Unset: `trainer.max_steps`."""
+    max_epochs: Limit = None
+    """Unset: `trainer.max_epochs`."""
+    val_check_interval: CountOrFraction = 100
+    """Steps, or a fraction of an epoch. 0 turns validation off."""
+    save_interval: CountOrFraction | None = None
+    """Likewise. Unset: `val_check_interval`. 0 saves only at the time limit."""
+    limit_train_batches: CountOrFraction = 1.0
+    """Batches in an epoch, or a fraction of them."""
+    limit_val_batches: CountOrFraction = 1.0
+    """Batches in a validation, or a fraction of them. They are always the first ones."""
+    gradient_clip_val: float | None = 1.0
+    """Largest global gradient norm. 0 or null is off."""
+    max_skipped_updates: PositiveInt = 3
+    """An update with a non-finite loss or gradient is skipped. This many in a row stop the run."""
+
+
+class LaunchSettings(Settings):
+    devices: PositiveInt | None = None
+    """`--devices`: local ranks to start. Unset: from the launcher, else 1."""
+    num_nodes: PositiveInt | None = None
+    """Unset: from the launcher, else 1."""
+    precision: Literal["32", "32-true", "bf16", "bf16-mixed"] | None = None
+    """bf16 keeps fp32 master weights and gradients. Unset: bf16 on a GPU that has it, else 32."""
+
+    @field_validator("precision", mode="before")
+    @classmethod
+    def _as_text(cls, value: Any) -> Any:
+        return None if value is None else str(value)
+
+
+class TrainerSettings(LaunchSettings):
+    max_steps: Limit = -1
+    """-1 is no limit. The first limit reached ends the run."""
+    max_epochs: Limit = None
+    """-1 is no limit. Unset: 1, or no limit if `max_steps` is set."""
+
+
+class CheckpointSettings(Settings):
+    monitor: str = "val_loss"
+    """The metric that ranks checkpoints. Without validation data, newer is better."""
+    mode: Literal["min", "max"] | None = None
+    """Unset: `max` for accuracies and rewards, else `min`."""
+    save_top_k: Annotated[int, Field(ge=-1)] = 3
+    """The best ones are kept, besides the newest. -1 keeps all."""
+
+
+class ExperimentSettings(Settings):
+    explicit_log_dir: str | None = None
+    """`--out`: the run's folder. Repeating the command resumes the run."""
+    exp_dir: str | None = None
+    """Without `--out`, the folder is `exp_dir/name`, or else a new one under `runs/`."""
+    name: str | None = None
+    """Unset: the algorithm's."""
+    max_time_per_run: str | None = None
+    """`DD:HH:MM:SS`. After the step that passes it, the run validates, saves and exits."""
+    resume_if_exists: bool = True
+    """If false, a folder that has checkpoints is refused."""
+    resume_ignore_no_checkpoint: bool = True
+    """If false, a folder that has none is refused."""
+    resume_from_checkpoint: str | None = None
+    """A checkpoint folder to start from, when the run's own folder has none."""
+    create_checkpoint_callback: bool = True
+    """If false, no checkpoint is written."""
+    checkpoint_callback_params: CheckpointSettings = CheckpointSettings()
+    export_dtype: Literal["float32", "bfloat16"] = "float32"
+    """Of the weights in `model/`. bfloat16 halves the files, and rounds away the smallest changes."""
+    create_tensorboard_logger: bool = True
+    """Write events under `tensorboard/`."""
+    create_wandb_logger: bool = False
+    """Needs the `wandb` extra."""
+    wandb_logger_kwargs: dict[str, Any] = {}  # noqa: RUF012
+    """Passed to `wandb.init`: `project`, `name` and so on."""
+
+    @field_validator("max_time_per_run")
+    @classmethod
+    def _is_duration(cls, value: str | None) -> str | None:
+        if value is not None and not re.fullmatch(r"\d+:\d+:\d+:\d+", value):
+            raise ValueError("must be DD:HH:MM:SS, in quotes in a YAML file, such as '00:03:45:00'")
+        return value
+
+    def time_limit(self) -> float:
+        if self.max_time_per_run is None:
+            return float("inf")
+        days, hours, minutes, seconds = map(int, self.max_time_per_run.split(":"))
+        return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+
+
+class StartModel(Settings):
+    restore_from_path: str | None = None
+    """`--model`: a Hugging Face model's folder or hub name."""
+
+
+class ModelSettings(EngineSettings):
+    encoder_seq_length: Annotated[int, Field(ge=2)] = 4096
+    """Most tokens in a sequence. The model's own limit caps it."""
+    seed: NonNegativeInt = 1234
+    """Decides the data order, sampling, dropout and new heads."""
+    data: DataSettings = DataSettings()
+
+
+class RunSettings(Settings):
+    section: ClassVar[str]
+    """The algorithm's name, and the field of `trainer` that holds its `LoopSettings`."""
+    base_config: ClassVar[str | None] = None
+    """A file in the package's `conf/` with the algorithm's own defaults."""
+
+    pretrained_checkpoint: StartModel = StartModel()
+    trainer: TrainerSettings = TrainerSettings()
+    model: ModelSettings = ModelSettings()
+    exp_manager: ExperimentSettings = ExperimentSettings()
+
+    @property
+    def loop(self) -> LoopSettings:
+        return getattr(self.trainer, self.section)
+
+    def limits(self) -> tuple[int | None, int | None]:
+        """Most steps and most epochs, of which at least one is set."""
+        steps = self.trainer.max_steps if self.loop.max_steps is None else self.loop.max_steps
+        epochs = self.trainer.max_epochs if self.loop.max_epochs is None else self.loop.max_epochs
+        steps, epochs = (None if limit == -1 else limit for limit in (steps, epochs))
+        return steps, 1 if steps is None and epochs is None else epochs

@@ -1,0 +1,87 @@
+"""The importable face of an algorithm."""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, ClassVar
+
+from nemo_aligner.config.load import load_settings
+from nemo_aligner.config.overrides import Override, as_overrides, literal
+from nemo_aligner.console import speak
+from nemo_aligner.errors import InputError
+from nemo_aligner.parallel.launch import launch, world_size
+from nemo_aligner.parallel.mesh import World
+from nemo_aligner.training.algorithm import Algorithm, Given
+from nemo_aligner.training.folder import claim_folder
+from nemo_aligner.training.logs import check_extras
+from nemo_aligner.training.loop import Loop, Result
+from nemo_aligner.training.settings import RunSettings
+
+PathLike = str | os.PathLike[str]
+Data = PathLike | Iterable[PathLike] | Iterable[Mapping[str, Any]]
+
+
+class Trainer:
+    """The arguments are short forms of keys, and `overrides` come after them.
+
+    Args:
+        model: A Hugging Face model's folder or hub name.
+        train: A file, several files, or rows.
+        val: The same, for validation.
+        out: The run's folder. If it holds checkpoints, the run resumes.
+        devices: Local ranks to start. Under a launcher, the process joins that job instead.
+        reward: For online algorithms: what `--reward` takes, or a function.
+        overrides: Dotted keys with their values, or Hydra override strings.
+    """
+
+    algorithm: ClassVar[type[Algorithm[Any, Any]]]
+
+    def __init__(
+        self,
+        model: PathLike | None = None,
+        train: Data | None = None,
+        *,
+        val: Data | None = None,
+        out: PathLike | None = None,
+        devices: int | None = None,
+        reward: PathLike | Callable[..., Any] | None = None,
+        overrides: Mapping[str, Any] | Sequence[str | Override] = (),
+    ) -> None:
+        speak(os.environ.get("RANK", "0") == "0")
+        schema = self.algorithm.schema
+        if not isinstance(model, str | os.PathLike | None):
+            raise InputError(f"model must be a folder or a hub name, not {type(model).__name__}; save the model first")
+        if reward is not None and "reward" not in schema.model_fields:
+            raise InputError(f"{schema.section} takes no reward")
+        keys: dict[str, Any] = {
+            "pretrained_checkpoint.restore_from_path": model,
+            "exp_manager.explicit_log_dir": out,
+            "trainer.devices": devices,
+            "reward.source": None if callable(reward) else reward,
+        }
+        rows: dict[str, Any] = {}
+        for split, data in (("train", train), ("validation", val)):
+            items = [data] if isinstance(data, str | os.PathLike) else None if data is None else list(data)
+            if items and all(isinstance(item, str | os.PathLike) for item in items):
+                keys[f"model.data.data_prefix.{split}"] = items
+            elif items is not None:
+                rows[split] = items
+        short_forms = [literal(key, value) for key, value in keys.items() if value is not None]
+        self.settings = load_settings(schema, schema.base_config, [*short_forms, *as_overrides(overrides)])
+        self._given = Given(rows, reward if callable(reward) else None)
+        if not self.settings.pretrained_checkpoint.restore_from_path:
+            raise InputError("no model was given; pass --model with a folder or a hub name")
+        check_extras(self.settings.exp_manager)
+
+    def fit(self) -> Result:
+        """Train, or resume, to the run's limit, and export the model."""
+        size = world_size(self.settings.trainer.devices, self.settings.trainer.num_nodes)
+        return launch(partial(_fit, self.algorithm, self.settings, self._given), size)
+
+
+def _fit(algorithm_class: type[Algorithm[Any, Any]], settings: RunSettings, given: Given, world: World) -> Result:
+    deadline = time.monotonic() + settings.exp_manager.time_limit()
+    algorithm = algorithm_class(settings, world, given)
+    with claim_folder(settings.exp_manager, settings.section, world.group) as folder:
+        return Loop(algorithm, folder, deadline).run()
