@@ -124,7 +124,7 @@ class PPO(OnlineAlgorithm[PPOSettings]):
 
 
 def _spread(**named: Sequence[Tensor]) -> Metrics:
-    metrics = {}
+    metrics: Metrics = {}
     for name, parts in named.items():
         std, mean = torch.std_mean(torch.cat(list(parts)), correction=0)
         metrics |= {f"{name}_mean": mean.item(), f"{name}_std": std.item()}

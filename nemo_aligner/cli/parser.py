@@ -66,7 +66,7 @@ def build_parser() -> argparse.ArgumentParser:
         sub.add_argument("--override", action=_InOrder, help=argparse.SUPPRESS)
     demo = commands.add_parser("demo", help="run SFT, reward training and PPO on built-in data")
     demo.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", metavar="NAME_OR_DIR")
-    demo.add_argument("--out", metavar="DIR", help="repeating the command resumes the demo")
+    demo.add_argument("--out", metavar="DIR", help="where the three runs go; by default, a new folder under runs/")
     demo.add_argument("--steps", type=int, metavar="N", help="shorten each stage to N steps")
     return parser
 

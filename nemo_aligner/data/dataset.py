@@ -61,8 +61,8 @@ class Splits:
             try:
                 items.append(convert(record))
                 digest.update(json.dumps(dict(record.row.fields), sort_keys=True, default=str).encode())
-            except Unusable as reason:
-                dropped.setdefault(str(reason), []).append(record.row.where)
+            except Unusable as unusable:
+                dropped.setdefault(str(unusable), []).append(record.row.where)
         reasons = [f"{len(places)} {reason}; the first is {places[0]}" for reason, places in dropped.items()]
         if not items:
             raise InputError(f"no row of {self._sources[split]} is usable: {'. '.join(reasons)}")

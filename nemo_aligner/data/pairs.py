@@ -1,8 +1,9 @@
 """NeMo's reward-model files, where a pair is two adjacent rows, and their labels."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from nemo_aligner.data.files import Row
 from nemo_aligner.data.records import Record
@@ -10,7 +11,7 @@ from nemo_aligner.data.records import Record
 
 def numbers(row: Row, key: str) -> list[float]:
     value = row.fields.get(key)
-    values = value if isinstance(value, list | tuple) else [value]
+    values: Sequence[Any] = value if isinstance(value, list | tuple) else [value]
     if not values or not all(isinstance(each, int | float) and math.isfinite(each) for each in values):
         raise row.error(f"'{key}' must be a finite number or a list of them, but it is {value!r:.60}")
     return [float(each) for each in values]

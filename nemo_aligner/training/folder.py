@@ -5,7 +5,7 @@ import os
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
@@ -48,6 +48,10 @@ def _choose(settings: ExperimentSettings, algorithm: str) -> Path:
     name = settings.name or algorithm
     if settings.explicit_log_dir or settings.exp_dir:
         return Path(settings.explicit_log_dir or f"{settings.exp_dir}/{name}").expanduser()
+    return new_folder(name)
+
+
+def new_folder(name: str) -> Path:
     stem = f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}"
     return next(path for n in count(1) if not (path := Path(f"{stem}-{n}" if n > 1 else stem)).exists())
 
@@ -87,7 +91,9 @@ def writing(target: Path, publishes: bool = True) -> Iterator[Path]:
 def _flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        with suppress(OSError if path.is_dir() else ()):  # not every file system can sync a folder
-            os.fsync(descriptor)
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # not every file system can sync a folder
+            raise
     finally:
         os.close(descriptor)

@@ -1,0 +1,46 @@
+import logging
+import os
+
+import pytest
+import torch
+import transformers
+
+from nemo_aligner.console import log
+from tests import runs, tiny
+
+torch.set_num_threads(1)
+transformers.logging.disable_progress_bar()
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+
+def pytest_configure(config):
+    if config.option.markexpr != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the layouts need more ranks than a machine has GPUs
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return tiny.make_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def gpt2(tmp_path_factory):
+    """Its tokenizer has no start token, pad token or chat template, and its config asks for dropout."""
+    tokenizer = tiny.make_tokenizer(template=None, special=(), eos="<|endoftext|>")
+    return tiny.make_model(tmp_path_factory.mktemp("gpt2"), "gpt2", tokenizer)
+
+
+@pytest.fixture(scope="session")
+def reward_model(llama, tmp_path_factory):
+    return runs.train("rm", llama, tmp_path_factory.mktemp("rm"), {"model.optim.lr": 3e-3}).model
+
+
+@pytest.fixture
+def warnings_(request):
+    """The warnings that the package logs in this process."""
+    messages = []
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: messages.append(record.getMessage())
+    log.addHandler(handler)
+    request.addfinalizer(lambda: log.removeHandler(handler))
+    return messages

@@ -1,0 +1,123 @@
+"""Starting runs, and reading what they wrote."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from nemo_aligner import PPOTrainer, RewardModelTrainer, SFTTrainer
+from nemo_aligner.batch.sample import Sample, ints
+from nemo_aligner.engine.base import Training
+from nemo_aligner.engine.create import create_engine
+from nemo_aligner.engine.schedule import Schedule
+from nemo_aligner.engine.settings import EngineSettings
+from nemo_aligner.models.hub import ModelFiles
+from nemo_aligner.models.source import ModelSource
+from nemo_aligner.parallel.mesh import World
+from tests import tiny
+
+ROOT = Path(__file__).parent.parent
+CPU = torch.device("cpu")
+TOLERANCE = {"rtol": 1e-4, "atol": 1e-5}
+TRAINERS = {"sft": SFTTrainer, "rm": RewardModelTrainer, "ppo": PPOTrainer}
+ROWS = {"sft": tiny.chat_rows, "rm": tiny.pair_rows, "ppo": tiny.prompt_rows}
+SGD = {"model.optim.name": "sgd", "model.optim.lr": 0.05, "~model.optim.sched": None}
+PPO = {
+    "model.ppo.num_rollout_samples": 8,
+    "model.ppo.length_params.max_length": 12,
+    "model.ppo.sampling_params.end_strings": ["a", "t"],
+    "model.ppo.num_logged_samples": 8,
+}
+
+
+def layout(tp=1, pp=1, dp=1, **model):
+    sizes = {"tensor_model_parallel_size": tp, "pipeline_model_parallel_size": pp, **model}
+    return {"trainer.devices": tp * pp * dp, **{f"model.{key}": value for key, value in sizes.items()}}
+
+
+def train(algorithm, model, out, *overrides, rows=None, **arguments):
+    """Three steps of 8 rows, unless the overrides say otherwise."""
+    merged = {"trainer.max_steps": 3, "model.global_batch_size": 8, "trainer.precision": 32}
+    merged["exp_manager.create_tensorboard_logger"] = False
+    if algorithm == "ppo":
+        merged |= PPO
+        arguments.setdefault("reward", tiny.count_letter)
+    for each in overrides:
+        merged |= each
+    rows = ROWS[algorithm](20) if rows is None else rows
+    return TRAINERS[algorithm](model, rows, out=out, overrides=merged, **arguments).fit()
+
+
+def lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def series(run, name):
+    return [line[name] for line in lines(Path(run) / "metrics.jsonl") if name in line]
+
+
+def weights(folder):
+    return load_file(Path(folder) / "model.safetensors")
+
+
+def assert_same_run(run, expected, exact=False):
+    """Equal metrics, apart from times, and equal generated text and weights."""
+    ours, theirs = (lines(Path(each) / "metrics.jsonl") for each in (run, expected))
+    for line, wanted in zip(ours, theirs, strict=True):
+        assert line.keys() == wanted.keys()
+        names = [name for name in wanted if "time" not in name and "per_second" not in name]
+        for name in names:
+            close = wanted[name] if exact else pytest.approx(wanted[name], rel=1e-4, abs=1e-5)
+            assert line[name] == close, f"{name} at step {line['step']}"
+    ours, theirs = ([line["response"] for line in lines(Path(each) / "samples.jsonl")] for each in (run, expected))
+    assert ours == theirs
+    tolerance = {"rtol": 0, "atol": 0} if exact else TOLERANCE
+    torch.testing.assert_close(weights(Path(run) / "model"), weights(Path(expected) / "model"), **tolerance)
+
+
+def open_engine(model, world=None, trainable=False, dtype=torch.float32, **keys):
+    settings = EngineSettings(**keys)
+    training = Training(settings, Schedule(settings.optim, 100), None, 0) if trainable else None
+    return create_engine(ModelSource.open(ModelFiles(str(model))), settings, world or World(CPU), dtype, training)
+
+
+def sample(tokens, first_target=1):
+    return Sample(tokens=ints(tokens), sources=ints(range(first_target - 1, len(tokens) - 1)))
+
+
+def transformers_logprobs(model, tokens, temperature=1.0):
+    ids = torch.tensor([list(tokens)])
+    logprobs = (model(ids).logits[0, :-1].float() / temperature).log_softmax(-1)
+    return logprobs.gather(1, ids[0, 1:, None])[:, 0]
+
+
+def start_command(*arguments, launcher=(sys.executable, "-m", "nemo_aligner"), **options):
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "env": environment, **options}
+    return subprocess.Popen([*launcher, *map(str, arguments)], start_new_session=True, **options)
+
+
+def session_members(process):
+    """The live processes that a command started."""
+    members = []
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        try:
+            state, _, _, session = stat.read_text().rpartition(")")[2].split()[:4]
+        except OSError:
+            continue
+        if int(session) == process.pid and state != "Z":
+            members.append(int(stat.parent.name))
+    return members
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)

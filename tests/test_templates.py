@@ -1,0 +1,234 @@
+"""Which tokens are trained, and that every path sees the same prompt."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nemo_aligner import InputError
+from nemo_aligner.data.encoder import Encoder
+from nemo_aligner.data.files import Row
+from nemo_aligner.data.layouts import Layouts
+from nemo_aligner.data.settings import DataSettings
+from tests.tiny import CHATML, assistant, make_tokenizer, user
+
+
+def loop(turn, prompt, start="", end=""):
+    turns = f"{{% for m in messages %}}{{{{ {turn} }}}}{{% endfor %}}"
+    return f"{start}{turns}{{% if add_generation_prompt %}}{{{{ {prompt} }}}}{{% else %}}{end}{{% endif %}}"
+
+
+# Template, its special tokens, and what must follow an answer. None of these markers is the tokenizer's end token.
+STYLES = {
+    "chatml": (CHATML, ["<|im_start|>", "<|im_end|>"], "<|im_end|>"),
+    "llama3": (
+        loop(
+            "'<|h|>' + m['role'] + '<|/h|>\n\n' + m['content'] | trim + '<|eot|>'",
+            "'<|h|>assistant<|/h|>\n\n'",
+            "{{ bos_token }}",
+        ),
+        ["<|h|>", "<|/h|>", "<|eot|>"],
+        "<|eot|>",
+    ),
+    "gemma": (
+        loop(
+            "'<t>' + ('model' if m['role'] == 'assistant' else 'user') + '\n' + m['content'] | trim + '</t>\n'",
+            "'<t>model\n'",
+            "{{ bos_token }}",
+        ),
+        ["<t>", "</t>"],
+        "</t>",
+    ),
+    "glm": (
+        loop("'<|' + m['role'] + '|>\n' + m['content']", "'<|assistant|>\n'", "[gMASK]"),
+        ["[gMASK]", "<|user|>", "<|assistant|>"],
+        "<|user|>",
+    ),
+}
+NEMO = {"system_turn_start": "<extra_id_0>", "turn_start": "<extra_id_1>", "label_start": "<extra_id_2>"}
+TOKENIZERS = {
+    (name, style): make_tokenizer(style, template, special, eos="</s>", bos_token="<s>")
+    for name, (template, special, _) in STYLES.items()
+    for style in ("bpe", "sentencepiece")
+}
+RAW = {
+    "bpe": make_tokenizer(template=None, special=(), eos="</s>"),
+    "sentencepiece": TOKENIZERS["chatml", "sentencepiece"],
+}
+
+
+def read(tokenizer, fields, **keys):
+    data = DataSettings(**keys)
+    return Encoder(tokenizer, data), Layouts(data).read(Row(fields, "here"))
+
+
+def trained(tokenizer, fields, **keys):
+    """The whole text, and each run of trained tokens as text."""
+    encoder, record = read(tokenizer, fields, **keys)
+    ids, mask = encoder.supervised(record, record.answer)
+    edges = [index for index in range(len(ids) + 1) if [*mask, False][index] != [False, *mask][index]]
+    spans = [
+        tokenizer.decode(ids[:end])[len(tokenizer.decode(ids[:start])) :]
+        for start, end in zip(edges[::2], edges[1::2], strict=True)
+    ]
+    return tokenizer.decode(ids), spans
+
+
+@pytest.mark.parametrize(("name", "style"), TOKENIZERS)
+def test_exactly_the_answers_and_a_stop_token_are_trained(name, style):
+    tokenizer, marker = TOKENIZERS[name, style], STYLES[name][2]
+    answers = ["yes", "yes the cat\n\nsat", "no"]
+    messages = [message for answer in answers for message in (user("yes"), assistant(answer))]
+    assert trained(tokenizer, {"messages": messages})[1] == [answer + marker for answer in answers]
+
+    encoder, record = read(tokenizer, {"messages": messages})
+    ids, _ = encoder.supervised(record, record.answer)
+    assert ids[-1] in encoder.stop_ids
+    stock = tokenizer.apply_chat_template(messages)["input_ids"]
+    assert ids[:-1] == stock[: len(ids) - 1]
+
+
+@settings(max_examples=80, derandomize=True, deadline=None)
+@given(
+    st.lists(
+        st.lists(
+            st.sampled_from(["a", "the", " ", "\n", "assistant\n", "<|im_end|>", "<|im_start|>", "{{ 1 }}", "é"]),
+            max_size=5,
+        ).map("".join),
+        min_size=4,
+        max_size=4,
+    )
+)
+def test_no_text_in_a_message_changes_which_turns_are_trained(texts):
+    messages = [make(text) for make, text in zip([user, assistant] * 2, texts, strict=True)]
+    tokenizer = TOKENIZERS["chatml", "bpe"]
+    text, spans = trained(tokenizer, {"messages": messages})
+    assert spans == [f"{texts[1]}<|im_end|>", f"{texts[3]}<|im_end|>"]
+    assert text + "\n" == tokenizer.apply_chat_template(messages, tokenize=False)
+
+
+def test_a_completion_leaves_the_prompts_earlier_answers_untrained():
+    fields = {"prompt": [user("a"), assistant("no"), user("why")], "completion": [assistant("yes")]}
+    assert trained(TOKENIZERS["chatml", "bpe"], fields)[1] == ["yes<|im_end|>"]
+
+
+def test_what_a_template_adds_to_the_last_answer_alone_is_trained():
+    template = CHATML.replace(
+        "m['content']", "('<think></think>' if loop.last and m['role'] == 'assistant' else '') + m['content']"
+    )
+    fields = {"messages": [user("a"), assistant("no"), user("why"), assistant("yes")]}
+    assert trained(make_tokenizer(template=template), fields)[1] == ["no<|im_end|>", "<think></think>yes<|im_end|>"]
+
+
+def test_a_plain_text_template_ends_on_the_end_token():
+    tokenizer = make_tokenizer(template=loop("m['role'] + ': ' + m['content'] + '\n'", "'assistant: '"), eos="</s>")
+    fields = {"messages": [user("a"), assistant("no"), user("why"), assistant("yes")]}
+    assert trained(tokenizer, fields)[1] == ["no\nuser:", "yes</s>"]
+    encoder, record = read(tokenizer, fields)
+    assert encoder.prompt(record)[1] == ("user:",)
+
+
+@pytest.mark.parametrize("style", RAW)
+@pytest.mark.parametrize(
+    ("prompt", "answer"), [("the ", "cat sat"), ("the\n", "\ncat"), ("the c", "at sat"), ("the", " cat")]
+)
+def test_a_raw_prompt_keeps_its_ids_and_the_answer_its_text(style, prompt, answer):
+    tokenizer, fields = RAW[style], {"prompt": prompt, "completion": answer}
+    assert trained(tokenizer, fields)[1] == [answer + "</s>"]
+    encoder, record = read(tokenizer, fields)
+    ids, mask = encoder.supervised(record, record.answer)
+    assert ids[: mask.index(True)] == encoder.prompt(record)[0] == tokenizer.encode(prompt)
+    assert encoder.response(ids[: mask.index(True)], ids[mask.index(True) :], ()) == answer
+
+
+@pytest.mark.parametrize(("name", "style"), TOKENIZERS)
+@pytest.mark.parametrize(
+    "prompt", [[user("the cat")], "the cat", "<s>the cat"], ids=["messages", "raw", "raw-with-start"]
+)
+def test_every_path_sees_the_same_prompt_with_one_start_token_at_most(name, style, prompt):
+    tokenizer = TOKENIZERS[name, style]
+    encoder, record = read(tokenizer, {"prompt": prompt, "completion": " sat" if isinstance(prompt, str) else "sat"})
+    ids, _ = encoder.prompt(record)
+    assert (
+        encoder.supervised(record, record.answer)[0][: len(ids)]
+        == encoder.scored(record, record.answer)[: len(ids)]
+        == ids
+    )
+    assert ids.count(tokenizer.bos_token_id) == (isinstance(prompt, str) or name in ("llama3", "gemma"))
+
+
+def nemo_chat(kind=None):
+    turns = [("User", "Hi", "q:1"), ("Assistant", "Yo", "humor:2"), ("User", "Ok", None), ("Assistant", "Bye", None)]
+    conversations = [{"from": speaker, "value": text, "label": label} for speaker, text, label in turns]
+    return {"system": "Be brief", "mask": "User", "type": kind, "conversations": conversations}
+
+
+@pytest.mark.parametrize(
+    ("kind", "opening", "spans"),
+    [
+        (None, "<1>User\nHi\n<1>Assistant\nYo\n", ["Yo\n<1>", "Bye\n<1>"]),
+        ("VALUE_TO_TEXT", "<1>User\n<2>q:1\nHi\n<1>Assistant\n<2>humor:2\nYo\n", ["Yo\n<1>", "Bye\n<1>"]),
+        ("TEXT_TO_VALUE", "<1>User\nHi\n<2>q:1\n<1>Assistant\nYo\n<2>humor:2\n", ["humor:2\n<1>", "Bye\n<1>"]),
+    ],
+)
+def test_nemos_chat_layout(kind, opening, spans):
+    tokens = {"system_turn_start": "<0>", "turn_start": "<1>", "label_start": "<2>"}
+    text = f"<0>System\nBe brief\n{opening}<1>User\nOk\n<1>Assistant\nBye\n<1>"
+    assert trained(RAW["bpe"], nemo_chat(kind), chat_prompt_tokens=tokens) == (text, spans)
+    encoder, record = read(RAW["bpe"], nemo_chat(kind), chat_prompt_tokens=tokens)
+    ids, ends = encoder.prompt(record)
+    assert (RAW["bpe"].decode(ids), ends) == (text.removesuffix("Bye\n<1>"), ("<1>",))
+
+
+@pytest.mark.parametrize("tokens", [NEMO, {}, {"turn_start": "{{ '\"\\ %}"}], ids=["extra-ids", "default", "markup"])
+def test_a_tokenizer_without_a_template_gets_nemos(tokens):
+    messages = [{"role": "system", "content": "Be brief"}, user("Hi"), assistant("Yo"), user("Ok"), assistant("Bye")]
+    tokenizer = make_tokenizer(template=None, special=(), eos="</s>")
+    expected = trained(tokenizer, nemo_chat(), chat_prompt_tokens=tokens)
+    assert trained(tokenizer, {"messages": messages}, chat_prompt_tokens=tokens) == expected
+
+
+@pytest.mark.parametrize(
+    ("fields", "keys", "text", "span"),
+    [
+        ({"input": " 2+2? ", "output": "4"}, {}, "2+2? 4</s>", " 4</s>"),
+        ({"input": "2+2?", "output": "4"}, {"add_eos": False}, "2+2? 4", " 4"),
+        ({"q": "{a}", "a": 4}, {"prompt_template": "Q: {q}\\nA: {a}", "label_key": "a"}, "Q: {a}\nA: 4</s>", " 4</s>"),
+        ({"text": "the cat"}, {}, "the cat</s>", "the cat</s>"),
+        ({"prompt": "a", "completion": " b</s>"}, {}, "a b</s>", " b</s>"),
+        (
+            {"instruction": "a", "context": "b", "response": "c"},
+            {"apply_chat_template": False},
+            "a\n\nb\n\nc</s>",
+            "c</s>",
+        ),
+    ],
+)
+def test_raw_layouts(fields, keys, text, span):
+    assert trained(RAW["bpe"], fields, **keys) == (text, [span])
+
+
+@pytest.mark.parametrize(
+    ("fields", "keys"),
+    [
+        ({"instruction": "a", "context": "b", "response": "c", "category": "x"}, {}),
+        ({"instruction": "a", "input": "b", "output": "c"}, {}),
+        ({"question": "a\n\nb", "answer": "c"}, {}),
+        ({"conversations": [{"from": "human", "value": "a\n\nb"}, {"from": "gpt", "value": "c"}]}, {}),
+        ({"messages": [{"role": "User", "content": "a\n\nb"}, assistant("c"), user("thanks")]}, {}),
+        ({"prompt": [user("a\n\nb")], "chosen_response": assistant("c"), "rejected_response": assistant("d")}, {}),
+        ({"chosen": [user("a\n\nb"), assistant("c")], "rejected": [user("a\n\nb"), assistant("d")]}, {}),
+        ({"prompt": "a\n\nb", "completion": " c"}, {"apply_chat_template": True}),
+    ],
+)
+def test_templated_layouts(fields, keys):
+    text = "<|im_start|>user\na\n\nb<|im_end|>\n<|im_start|>assistant\nc<|im_end|>"
+    assert trained(TOKENIZERS["chatml", "bpe"], fields, **keys) == (text, ["c<|im_end|>"])
+
+
+def test_a_dialogue_that_the_template_rejects_names_its_row():
+    strict = "{% if messages[0]['role'] == 'system' %}{{ raise_exception('No system role') }}{% endif %}" + CHATML
+    with pytest.raises(InputError, match=r"here: .*No system role"):
+        trained(
+            make_tokenizer(template=strict),
+            {"messages": [{"role": "system", "content": "a"}, user("b"), assistant("c")]},
+        )
