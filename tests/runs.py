@@ -58,6 +58,10 @@ def lines(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
+def read_json(path):
+    return json.loads(Path(path).read_text())
+
+
 def series(run, name):
     return [line[name] for line in lines(Path(run) / "metrics.jsonl") if name in line]
 
@@ -97,10 +101,15 @@ def transformers_logprobs(model, tokens, temperature=1.0):
     return logprobs.gather(1, ids[0, 1:, None])[:, 0]
 
 
-def start_command(*arguments, launcher=(sys.executable, "-m", "nemo_aligner"), **options):
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "env": environment, **options}
-    return subprocess.Popen([*launcher, *map(str, arguments)], start_new_session=True, **options)
+def python(*words):
+    return [sys.executable, *map(str, words)]
+
+
+def start_command(*arguments, launcher=None, environment=None, **options):
+    variables = {**os.environ, "OMP_NUM_THREADS": "1", **(environment or {})}
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "env": variables, **options}
+    words = [*(launcher or python("-m", "nemo_aligner")), *map(str, arguments)]
+    return subprocess.Popen(words, start_new_session=True, **options)
 
 
 def session_members(process):

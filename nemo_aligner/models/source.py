@@ -17,6 +17,9 @@ from nemo_aligner.models.spec import ModelSpec
 from nemo_aligner.parallel.pieces import Piece
 from nemo_aligner.seeds import derive_seed
 
+# Heads that a role may replace, and buffers that older Transformers versions saved.
+_NOT_NEEDED = ("lm_head.weight", "score.weight", ".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
+
 
 @dataclass(frozen=True)
 class ModelSource:
@@ -54,8 +57,26 @@ class ModelSource:
     def load(self, pieces: Iterable[Piece]) -> None:
         """Fill the pieces. The files are memory-mapped, so only their bytes are read."""
         tensors = {name: tensor for path in self.files.weight_files() for name, tensor in _open_weights(path).items()}
+        self._refuse_unused(tensors)
         for piece in pieces:
             piece.data.copy_(self._whole(piece.part.name, piece.part.shape, tensors)[piece.part.slices])
+
+    def _refuse_unused(self, tensors: dict[str, torch.Tensor]) -> None:
+        """A tensor that we would ignore belongs to a feature that we would silently leave out."""
+        prefix, name = self.family.prefix, self.files.name
+        used = {self.family.locate(own).name.removeprefix(prefix) for own in self.spec.shapes()}
+        for stored in tensors:
+            if stored.removeprefix(prefix) not in used and not stored.endswith(_NOT_NEEDED):
+                raise InputError(
+                    f"{name} holds the tensor {stored}, which the model in its config.json has no place for"
+                )
+        head = tensors.get("lm_head.weight")
+        if head is not None and self.spec.tied and not self.spec.scalars:
+            embedding = self._whole("embed.weight", self.spec.shapes()["embed.weight"], tensors)
+            if not head[:64].equal(embedding[:64]):
+                raise InputError(
+                    f"lm_head.weight of {name} differs from its embedding; set tie_word_embeddings to false"
+                )
 
     def _whole(self, name: str, shape: tuple[int, ...], tensors: dict[str, torch.Tensor]) -> torch.Tensor:
         if name == "score.weight" and self.head_seed is not None:

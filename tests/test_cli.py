@@ -1,0 +1,168 @@
+"""Commands, overrides, recipes and launchers."""
+
+import json
+import runpy
+import socket
+
+import pytest
+import yaml
+
+from nemo_aligner import PPOTrainer, RewardModelTrainer, SFTTrainer
+from nemo_aligner.cli.main import main
+from nemo_aligner.config.load import read_config
+from nemo_aligner.models.source import ModelSource
+from tests import runs, tiny
+
+
+@pytest.fixture
+def words(llama, tmp_path):
+    train = tiny.write_rows(tmp_path / "rows, ${odd} name=1.jsonl", tiny.chat_rows(8))
+    return ["--model", str(llama), "--train", str(train), "--out", str(tmp_path / "run")]
+
+
+@pytest.mark.parametrize(
+    ("typed", "message"),
+    [
+        ("sft model.optim.lrr=1", "unknown key 'model.optim.lrr'. Did you mean 'model.optim.lr'?"),
+        ("sft ++modle.global_batch_size=1", "Did you mean 'model.global_batch_size'?"),
+        ("sft trainer.val_check_interval=1", "Did you mean 'trainer.sft.val_check_interval'?"),
+        ("sft ~model.optim.shed", "Did you mean 'model.optim.sched'?"),
+        ("sft model.global_batch_size=0", "model.global_batch_size=0: input should be greater than 0"),
+        ("sft model.optim=3", "model.optim is a section"),
+        ("sft model.optim.lr=${model.nope}", "model.optim.lr: Interpolation key 'model.nope' not found"),
+        ("sft model.optim.lr=1,2", "is a sweep"),
+        ("sft stray", "cannot read the override 'stray'"),
+        ("sft trainer.precision=16", "trainer.precision='16': input should be '32'"),
+        ("sft trainer.sft.limit_val_batches=1.5", "a fraction between"),
+        ("sft exp_manager.max_time_per_run=90", "DD:HH:MM:SS"),
+        ("sft model.peft.peft_scheme=lora", "LoRA is not supported yet"),
+        ("sft model.tensor_model_parallel_size=2", "needs a multiple of 2 ranks, but the job has 1"),
+        ("sft model.tensor_model_parallel_size=4", "exceeds the model's 3 key-value heads"),
+        ("sft model.pipeline_model_parallel_size=6", "exceeds the model's 5 layers"),
+        ("sft --devices 3 model.pipeline_model_parallel_size=2", "but the job has 3"),
+        ("sft trainer.num_nodes=2", "needs a launcher"),
+        ("sft --train nowhere.jsonl", "the data file nowhere.jsonl does not exist"),
+        ("sft --model ./nowhere", "the model folder ./nowhere does not exist"),
+        ("sft --config-name nowhere", "there is no config"),
+        ("rm", "needs prompt/chosen/rejected rows"),
+        ("ppo", "no reward was given"),
+        ("ppo --reward nowhere.py:f", "the reward file nowhere.py does not exist"),
+        (f"ppo --reward {tiny.__file__}:nope", "has no function 'nope'"),
+        ("ppo critic.reward_standardization.enable=true", "set both mean and std"),
+        ("ppo model.ppo.sampling_params.temperature=0", "use_greedy=true"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_status_2_before_weights_load(words, capsys, monkeypatch, typed, message):
+    monkeypatch.delattr(ModelSource, "load")
+    command, *rest = typed.split()
+    assert main([command, *words, *rest]) == 2
+    printed = capsys.readouterr()
+    assert printed.out == "" and len(printed.err.splitlines()) == 1 and message in printed.err
+
+
+def test_flags_and_overrides_mix_and_the_last_wins(words, tmp_path, capsys):
+    folder = "exp_manager.explicit_log_dir"
+    typed = [f"{folder}=early", "model.optim.lr=1", *words, "+model.optim.lr=2e-5", f"{folder}={tmp_path}/late"]
+    typed += [
+        "~model.optim.sched",
+        "model.global_batch_size=${int_div:${model.seed},300}",
+        "model.megatron_amp_O2=true",
+    ]
+    assert main(["sft", *typed]) == 0
+    printed = capsys.readouterr()
+    assert json.loads(printed.out)["model"] == f"{tmp_path}/late/model"
+    assert "no effect here: model.megatron_amp_O2" in printed.err and "sft 2/2  loss" in printed.err
+    assert runs.series(tmp_path / "late", "train/lr") == [2e-5, 2e-5]
+    assert yaml.safe_load((tmp_path / "late/config.yaml").read_text())["model"]["global_batch_size"] == 4
+
+
+def test_a_saved_config_repeats_its_run(llama, tmp_path):
+    train = tiny.write_rows(tmp_path / "train.jsonl", tiny.chat_rows(20))
+    first = runs.train("sft", llama, tmp_path / "first", runs.SGD, rows=train)
+    assert (
+        main(["sft", "--config-path", str(first.out), "--config-name", "config", "--out", str(tmp_path / "again")]) == 0
+    )
+    runs.assert_same_run(tmp_path / "again", first.out, exact=True)
+
+
+def test_upstreams_keys():
+    settings = SFTTrainer(
+        overrides=[
+            "model.restore_from_path=some/model",
+            "model.data.train_ds.file_path=a.jsonl",
+            "model.data.validation_ds.file_path=${model.data.train_ds.file_path}",
+            "model.data.train_ds.global_batch_size=128",
+            "++exp_manager=null",
+            "++model.optim={name:sgd}",
+        ]
+    ).settings
+    assert settings.pretrained_checkpoint.restore_from_path == "some/model"
+    assert settings.model.data.data_prefix == {"train": ["a.jsonl"], "validation": ["a.jsonl"]}
+    assert (settings.model.global_batch_size, settings.model.optim.name) == (128, "sgd")
+    settings = RewardModelTrainer(
+        "m", overrides=["model.data.data_prefix={train:[a],validation:[b],test:[c]}"]
+    ).settings
+    assert settings.model.data.data_prefix["validation"] == ["b"]
+
+
+@pytest.mark.parametrize("recipe", sorted((runs.ROOT / "conf").glob("*.yaml")), ids=lambda path: path.stem)
+def test_every_recipe_is_valid(recipe):
+    trainer = {"sft": SFTTrainer, "rm": RewardModelTrainer, "ppo": PPOTrainer}[recipe.stem.rpartition("_")[2]]
+    wanted = yaml.safe_load(recipe.read_text())["model"]["optim"]["lr"]
+    assert trainer("m", overrides=read_config(recipe)).settings.model.optim.lr == wanted
+
+
+def test_generate_pipes_into_score(llama, reward_model, tmp_path, capfd):
+    rows = tiny.write_rows(tmp_path / "in.jsonl", [{"prompt": "a cat"}, {"instruction": "why"}, {"prompt_ids": [5, 6]}])
+    assert (
+        main(["generate", "--model", str(llama), "--input", str(rows), "model.inference.length_params.max_length=5"])
+        == 0
+    )
+    (tmp_path / "out.jsonl").write_text(capfd.readouterr().out)
+    generated = runs.lines(tmp_path / "out.jsonl")
+    assert [line["prompt"] for line in generated[:2]] == ["a cat", "why"]
+    assert generated[1]["messages"] == [tiny.user("why"), tiny.assistant(generated[1]["response"])]
+
+    command = ["score", "--model", str(reward_model), "--input", str(tmp_path / "out.jsonl")]
+    assert main(command) == 0
+    alone = [json.loads(line)["reward"] for line in capfd.readouterr().out.splitlines()]
+    output, _ = runs.start_command(*command, "--devices=2", "model.pipeline_model_parallel_size=2").communicate(
+        timeout=120
+    )
+    assert [json.loads(line)["reward"] for line in output.splitlines()] == pytest.approx(alone, abs=1e-5) and len(
+        alone
+    ) == 3
+
+
+def torchrun(*arguments):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = runs.python(
+        "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"
+    )
+    process = runs.start_command(*arguments, launcher=launcher, environment={"GLOO_SOCKET_IFNAME": "lo"})
+    return *process.communicate(timeout=180), process.returncode
+
+
+def test_the_example_script_joins_a_torchrun_job(words, tmp_path):
+    words = [*words, "model.optim.name=sgd", "model.optim.lr=0.1", "model.global_batch_size=4"]
+    script = runs.ROOT / "examples/nlp/gpt/train_gpt_sft.py"
+    output, errors, status = torchrun(script, *words, "model.tensor_model_parallel_size=2")
+    assert status == 0 and json.loads(output)["step"] == 2, errors
+    assert main(["sft", *words, "--out", str(tmp_path / "alone")]) == 0
+    runs.assert_same_run(tmp_path / "run", tmp_path / "alone")
+
+    _, errors, status = torchrun(script, *words, "model.sed=1")
+    assert status != 0 and errors.count("Did you mean 'model.seed'") == 1
+
+
+def test_the_demo_runs_its_three_stages(llama, tmp_path, capsys):
+    assert main(["demo", "--model", str(llama), "--out", str(tmp_path), "--steps", "1"]) == 0
+    assert capsys.readouterr().out.count("after PPO") == 5
+    assert runs.series(tmp_path / "ppo", "step") == [0, 1]
+
+
+def test_the_key_reference_is_current():
+    page = runpy.run_path(str(runs.ROOT / "docs/make_keys.py"))["page"]()
+    assert (runs.ROOT / "docs/keys.md").read_text() == page + "\n", "run `make docs`"

@@ -1,0 +1,217 @@
+"""Runs that are killed, fail or change, and go on."""
+
+import os
+import pickle
+import resource
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+from nemo_aligner import InputError
+from nemo_aligner.cli.main import main
+from tests import runs, tiny
+
+# Kills the first rank with SIGKILL, at the moment that KILL_AT names. Otherwise it is the command line.
+KILLABLE = """
+import os, signal, sys
+from nemo_aligner.cli.main import main
+from nemo_aligner.training import checkpoints, loop
+
+def die_if(moment, is_first):
+    if os.environ["KILL_AT"] == moment and is_first:
+        os.killpg(0, signal.SIGKILL)
+
+step, save = loop.Loop._step, checkpoints.save_pieces
+loop.Loop._step = lambda self, *a, **k: die_if(f"step {self.state.step + 1}", self.ranks.is_first) or step(self, *a, **k)
+checkpoints.save_pieces = lambda folder, pieces, ranks: save(folder, pieces, ranks) or die_if(f"save {folder.name[-1]}", ranks.is_first)
+if __name__ == "__main__":
+    sys.exit(main())
+"""
+
+
+def arguments(algorithm, model, folder, out, *extra):
+    """Six steps over two epochs, with a checkpoint every second step."""
+    train = tiny.write_rows(folder / "train.jsonl", runs.ROWS[algorithm](20))
+    val = tiny.write_rows(folder / "val.jsonl", runs.ROWS[algorithm](4, seed=1))
+    words = [algorithm, "--model", model, "--train", train, "--val", val, "--out", folder / out, "trainer.max_steps=6"]
+    words += [f"trainer.{algorithm}.val_check_interval=2", "model.global_batch_size=8", "model.optim.lr=1e-3"]
+    if algorithm == "ppo":
+        words += [
+            "--reward",
+            f"{tiny.__file__}:count_letter",
+            "trainer.ppo.critic_warmup_steps=1",
+            "critic.optim.lr=1e-3",
+        ]
+        words += [f"{key}={value}" for key, value in runs.PPO.items()]
+    return [*map(str, words), *extra]
+
+
+def run_until_killed(words, folder, moment):
+    (script := folder / "killable.py").write_text(KILLABLE)
+    process = runs.start_command(*words, launcher=runs.python(script), environment={"KILL_AT": moment})
+    _, errors = process.communicate(timeout=240)
+    assert process.returncode == -signal.SIGKILL, errors
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "moment", "extra"),
+    [
+        ("sft", "save 4", ["trainer.precision=bf16", "model.hidden_dropout=0.1"]),
+        ("rm", "step 6", []),
+        ("ppo", "step 4", ["--devices=4", "model.pipeline_model_parallel_size=2", "trainer.ppo.trt_llm.reshard=true"]),
+    ],
+    ids=["sft-bf16-during-a-save", "rm", "ppo-pp2-dp2"],
+)
+def test_a_killed_run_ends_bit_identical(llama, tmp_path, algorithm, moment, extra):
+    assert main(arguments(algorithm, llama, tmp_path, "whole", *extra)) == 0
+    words = arguments(algorithm, llama, tmp_path, "killed", *extra)
+    run_until_killed(words, tmp_path, moment)
+    assert not (tmp_path / "killed" / "model").exists()
+    before = runs.series(tmp_path / "killed", "train/step_time")
+    assert main(words) == 0
+    assert runs.series(tmp_path / "killed", "train/step_time")[:2] == before[:2]  # resumed, not started over
+    runs.assert_same_run(tmp_path / "killed", tmp_path / "whole", exact=True)
+    assert not list((tmp_path / "killed").rglob(".unfinished*"))
+
+
+@pytest.mark.parametrize("algorithm", runs.TRAINERS)
+def test_a_run_resumes_on_other_layouts(llama, tmp_path, algorithm):
+    """Under AdamW, so that its moments must survive too. The large epsilon keeps it from amplifying rounding."""
+    keys = {"trainer.max_steps": 6, "model.optim.eps": 1e-2, "model.optim.lr": 1e-3}
+    keys |= {"critic.optim.eps": 1e-2, "critic.optim.lr": 1e-3} if algorithm == "ppo" else {}
+    whole = runs.train(algorithm, llama, tmp_path / "whole", keys)
+    one_step = {"exp_manager.max_time_per_run": "00:00:00:00"}
+    for step, sizes in enumerate([runs.layout(2, 2, 2), runs.layout(pp=3), runs.layout(dp=3)], 1):
+        assert runs.train(algorithm, llama, tmp_path / "moved", keys, one_step, sizes).step == step
+    runs.assert_same_run(runs.train(algorithm, llama, tmp_path / "moved", keys).out, whole.out)
+
+
+def test_raising_max_steps_continues_a_finished_run(llama, tmp_path, warnings_):
+    constant = {"~model.optim.sched": None}
+    whole = runs.train("sft", llama, tmp_path / "whole", constant, {"trainer.max_steps": 5})
+    for steps in (3, 3, 5):
+        result = runs.train("sft", llama, tmp_path / "parts", constant, {"trainer.max_steps": steps})
+    runs.assert_same_run(result.out, whole.out, exact=True)
+    assert [message.rpartition("changed: ")[2] for message in warnings_] == ["trainer.max_steps: 3 -> 5"]
+
+
+@pytest.fixture
+def finished(llama, tmp_path):
+    return runs.train("sft", llama, tmp_path / "run", {"trainer.sft.save_interval": 1}).out
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_what_cannot_resume_is_refused_and_nothing_is_lost(llama, gpt2, finished):
+    before = files(finished)
+    attempts = {
+        "training data has changed": ("sft", llama, {}, tiny.chat_rows(20, seed=5)),
+        "run of sft, not rm": ("rm", llama, {}, None),
+        "another model": ("sft", gpt2, {}, None),
+        "resume_if_exists is false": ("sft", llama, {"exp_manager.resume_if_exists": False}, None),
+        "branch off": (
+            "sft",
+            llama,
+            {"exp_manager.resume_from_checkpoint": finished / "checkpoints/step_00000001"},
+            None,
+        ),
+    }
+    for message, (algorithm, model, keys, rows) in attempts.items():
+        with pytest.raises(InputError, match=message):
+            runs.train(algorithm, model, finished, keys, rows=rows)
+    assert files(finished) == before
+
+
+def test_branching_off_an_earlier_checkpoint(llama, finished, tmp_path):
+    branch = runs.train(
+        "sft",
+        llama,
+        tmp_path / "branch",
+        {"exp_manager.resume_from_checkpoint": finished / "checkpoints/step_00000001"},
+    )
+    assert runs.series(branch.out, "step") == [2, 3]
+    torch.testing.assert_close(runs.weights(branch.model), runs.weights(finished / "model"), rtol=0, atol=0)
+
+
+def test_a_checkpoint_is_in_pytorchs_format(finished, tmp_path):
+    dcp_to_torch_save(finished / "checkpoints/step_00000003", tmp_path / "plain.pt")
+    tensors = torch.load(tmp_path / "plain.pt")
+    assert tensors["model.layers.1.k.weight"].equal(
+        runs.weights(finished / "model")["model.layers.1.self_attn.k_proj.weight"]
+    )
+    assert tensors["model.layers.1.k.weight.exp_avg_sq"].min() > 0
+
+
+class Payload:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def test_a_checkpoint_cannot_run_code(llama, finished, tmp_path):
+    (finished / "checkpoints/step_00000003/.metadata").write_bytes(pickle.dumps(Payload(tmp_path / "ran")))
+    with pytest.raises(InputError, match=r"step_00000003 is damaged.*Path\.touch"):
+        runs.train("sft", llama, finished)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_cut_off_checkpoint_is_named_and_the_one_before_it_works(llama, finished):
+    expected, newest = runs.weights(finished / "model"), finished / "checkpoints/step_00000003"
+    os.truncate(next(newest.glob("*.distcp")), 100_000)
+    with pytest.raises(InputError, match="step_00000003 is damaged"):
+        runs.train("sft", llama, finished)
+    shutil.rmtree(newest)
+    torch.testing.assert_close(runs.weights(runs.train("sft", llama, finished).model), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "extra", [[], ["--devices=2"], ["trainer.sft.save_interval=0"]], ids=["alone", "dp2", "export"]
+)
+def test_a_full_disk_gets_one_message_and_leaves_the_run_whole(llama, tmp_path, extra):
+    words = arguments("sft", llama, tmp_path, "run", "exp_manager.create_tensorboard_logger=false")
+    assert main([*words, "trainer.max_steps=2"]) == 0
+    before = files(tmp_path / "run/checkpoints") | files(tmp_path / "run/model")
+    process = runs.start_command(
+        *words, *extra, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000,) * 2)
+    )
+    _, errors = process.communicate(timeout=120)
+    assert process.returncode == 1 and errors.count("error: cannot write") == 1 and "Traceback" not in errors
+    assert files(tmp_path / "run/checkpoints") | files(tmp_path / "run/model") == before
+    assert main(words) == 0
+
+
+@pytest.mark.parametrize(
+    ("victim", "cause"), [("raise", "ValueError: out of luck"), ("kill", "rank 1 was killed by SIGKILL")]
+)
+def test_one_failing_rank_ends_the_job_and_shows_why(llama, tmp_path, victim, cause):
+    action = "raise ValueError('out of luck')" if victim == "raise" else "os.kill(os.getpid(), 9)"
+    (script := tmp_path / "faulty.py").write_text(
+        "import os, sys\nfrom nemo_aligner.cli.main import main\nfrom nemo_aligner.algorithms.sft import SFT\n"
+        f"step = SFT.step\ndef faulty(self, batch):\n    if self.world.group.rank == 1:\n        {action}\n"
+        "    return step(self, batch)\nSFT.step = faulty\nif __name__ == '__main__':\n    sys.exit(main())\n"
+    )
+    process = runs.start_command(*arguments("sft", llama, tmp_path, "run", "--devices=2"), launcher=runs.python(script))
+    _, errors = process.communicate(timeout=60)
+    assert process.returncode == 1 and cause in errors and "Connection" not in errors
+    runs.wait_until(lambda: not runs.session_members(process), 10)
+
+
+def test_ranks_end_with_their_parent_and_a_live_run_keeps_its_folder(llama, tmp_path, capsys):
+    words = arguments("sft", llama, tmp_path, "run", "trainer.max_steps=100000")
+    process = runs.start_command(*words, "--devices=2", stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    try:
+        runs.wait_until((tmp_path / "run/checkpoints").exists)
+        assert main(words) == 2 and "another job is writing" in capsys.readouterr().err
+    finally:
+        process.kill()
+        process.wait()
+    runs.wait_until(lambda: not runs.session_members(process), 10)
