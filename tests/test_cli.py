@@ -65,7 +65,7 @@ def test_flags_and_overrides_mix_and_the_last_wins(words, tmp_path, capsys):
     typed = [f"{folder}=early", "model.optim.lr=1", *words, "+model.optim.lr=2e-5", f"{folder}={tmp_path}/late"]
     typed += [
         "~model.optim.sched",
-        "model.global_batch_size=${int_div:${model.seed},300}",
+        "model.global_batch_size='${int_div:${model.seed},300}'",
         "model.megatron_amp_O2=true",
     ]
     assert main(["sft", *typed]) == 0

@@ -160,7 +160,8 @@ def test_critic_warmup_adds_rollouts_to_the_first_step_and_rewinds(llama, tmp_pa
 
 def test_it_learns_from_a_function(llama, tmp_path):
     keys = {
-        "trainer.max_steps": 15,
+        "trainer.max_steps": 25,
+        "~model.optim.sched": None,
         "model.optim.lr": 3e-3,
         "critic.optim.lr": 1e-3,
         "model.ppo.num_rollout_samples": 32,

@@ -16,7 +16,7 @@ from nemo_aligner import InputError
 from nemo_aligner.cli.main import main
 from tests import runs, tiny
 
-# Kills the first rank with SIGKILL, at the moment that KILL_AT names. Otherwise it is the command line.
+# Kills the whole job with SIGKILL, at the moment that KILL_AT names. Otherwise it is the command line.
 KILLABLE = """
 import os, signal, sys
 from nemo_aligner.cli.main import main
@@ -26,9 +26,15 @@ def die_if(moment, is_first):
     if os.environ["KILL_AT"] == moment and is_first:
         os.killpg(0, signal.SIGKILL)
 
-step, save = loop.Loop._step, checkpoints.save_pieces
-loop.Loop._step = lambda self, *a, **k: die_if(f"step {self.state.step + 1}", self.ranks.is_first) or step(self, *a, **k)
-checkpoints.save_pieces = lambda folder, pieces, ranks: save(folder, pieces, ranks) or die_if(f"save {folder.name[-1]}", ranks.is_first)
+def step(self, *args, real=loop.Loop._step, **options):
+    die_if(f"step {self.state.step + 1}", self.ranks.is_first)
+    return real(self, *args, **options)
+
+def save(folder, pieces, ranks, real=checkpoints.save_pieces):
+    real(folder, pieces, ranks)
+    die_if(f"save {folder.name[-1]}", ranks.is_first)
+
+loop.Loop._step, checkpoints.save_pieces = step, save
 if __name__ == "__main__":
     sys.exit(main())
 """

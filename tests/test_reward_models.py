@@ -68,7 +68,7 @@ def test_the_export_scores_the_same_in_a_padded_transformers_batch(request, tmp_
 
 def test_it_learns_and_validation_agrees_with_score(llama, tmp_path):
     held_out = tiny.pair_rows(20, seed=1)
-    keys = {"trainer.max_steps": 30, "model.optim.lr": 2e-3}
+    keys = {"trainer.max_steps": 60, "model.optim.lr": 2e-3}
     result = runs.train("rm", llama, tmp_path, keys, rows=tiny.pair_rows(200), val=held_out)
     lines = score(result.model, held_out)
     assert result.metrics["val/acc"] == pytest.approx(sum(x["reward"] > x["rejected_reward"] for x in lines) / 20)

@@ -44,7 +44,7 @@ class Engine(ABC):
 
     @abstractmethod
     def forward(self, samples: Sequence[S], needs: Needs = Needs()) -> Outputs[S]:
-        """Outputs without gradients, on the host and in the order of `samples`."""
+        """Outputs without gradients, on the host and in the order of `samples`, which is not empty."""
 
     @abstractmethod
     def evaluate(self, samples: Sequence[S], loss: Loss[S]) -> Metrics:

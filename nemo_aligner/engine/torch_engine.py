@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -48,25 +49,19 @@ class TorchEngine(Engine):
         self.restored()
 
     def forward(self, samples: Sequence[S], needs: Needs = Needs()) -> Outputs[S]:
-        own: list[tuple[list[int], Outputs[S]]] = []
+        own: list[tuple[int, Tensor, Tensor]] = []
 
         def keep(indices: list[int], outputs: Outputs[S]) -> Tensor:
-            own.append((indices, outputs))
+            entropy = outputs.values.new_zeros(len(outputs.values)) if outputs.entropy is None else outputs.entropy
+            own.extend(zip(indices, outputs.split(outputs.values), outputs.split(entropy), strict=True))
             return outputs.values
 
         self._run(samples, needs, keep, train=False)
-        messages = [
-            (indices, outputs.values.cpu(), None if outputs.entropy is None else outputs.entropy.cpu())
-            for indices, outputs in own
-        ]
-        values: dict[int, Tensor] = {}
-        entropy: dict[int, Tensor] = {}
-        for indices, *tensors in self._collect(messages):
-            for found, tensor in zip((values, entropy), tensors, strict=True):
-                if tensor is not None:
-                    found.update(zip(indices, tensor.split([len(samples[i].sources) for i in indices]), strict=True))
-        ordered = [torch.cat([found[i] for i in sorted(found)]) if found else None for found in (values, entropy)]
-        return Outputs(samples, torch.empty(0) if ordered[0] is None else ordered[0], ordered[1])
+        # As arrays, since a pickled tensor would carry its whole micro-batch's storage.
+        arrays = [(index, values.cpu().numpy(), entropy.cpu().numpy()) for index, values, entropy in own]
+        _, *columns = zip(*sorted(self._collect(arrays)), strict=True)
+        values, entropy = (torch.from_numpy(np.concatenate(column)) for column in columns)
+        return Outputs(samples, values, entropy if needs.entropy else None)
 
     def evaluate(self, samples: Sequence[S], loss: Loss[S]) -> Metrics:
         return self._run_loss(samples, loss, train=False)

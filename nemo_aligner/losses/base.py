@@ -54,7 +54,7 @@ class Objective(Generic[S]):
     def __call__(self, outputs: Outputs[S]) -> tuple[Tensor, dict[str, Tensor]]:
         """This micro-batch's share of the loss and of each metric. Shares add up; nothing is averaged again."""
         means = self._loss(outputs)
-        shares = {name: mean.values.sum() / max(self._counts[mean.per], 1) for name, mean in means.items()}
+        shares = {name: mean.values.double().sum() / max(self._counts[mean.per], 1) for name, mean in means.items()}
         total = outputs.values.new_zeros(())
         for name, mean in means.items():
             if mean.weight:
