@@ -26,7 +26,7 @@ lint: $(VENV)/.dev
 docs: $(VENV)/.core
 	$(BIN)/python docs/make_keys.py > docs/keys.md
 
-benchmark: $(VENV)/.benchmark
+benchmark: $(VENV)/.dev
 	$(BIN)/python benchmarks/sft_vs_trl.py $(or $(DATA),$(error set DATA to a JSONL file of Dolly rows))
 
 $(BIN)/python:
@@ -36,6 +36,6 @@ $(VENV)/.core: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable .
 	touch $@
 
-$(VENV)/.dev $(VENV)/.benchmark: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable '.[$*]'
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[dev]'
 	touch $@ $(VENV)/.core

@@ -1,6 +1,6 @@
 """SFT on the same rows, tokens, precision, optimiser and cores: nemo_aligner against TRL at each of its settings.
 
-Each run is a fresh process. Whole steps are timed, after one step of warm-up; loading and saving are not. The
+Each run is a fresh process. One epoch's steps are timed; loading, tokenising and saving are not. The
 contenders take turns, and each is given its fastest round.
 """
 
@@ -49,9 +49,9 @@ def run_ours(options: argparse.Namespace, out: str) -> tuple[float, float]:
     from nemo_aligner import SFTTrainer
 
     overrides = ["~model.optim.sched", f"model.optim.lr={LEARNING_RATE}", f"model.global_batch_size={BATCH}"]
-    overrides += [f"trainer.max_steps={options.steps + 1}", "trainer.precision=32", "trainer.sft.save_interval=0"]
+    overrides += ["trainer.precision=32", "trainer.sft.save_interval=0"]
     SFTTrainer(options.model, read_rows(options), out=out, overrides=overrides).fit()
-    steps = [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()][1:]
+    steps = [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
     seconds = sum(step["train/step_time"] for step in steps)
     return seconds, sum(step["train/tokens_per_second"] * step["train/step_time"] for step in steps)
 
@@ -62,18 +62,21 @@ def run_trl(options: argparse.Namespace, out: str) -> tuple[float, float]:
     from transformers import TrainerCallback
     from trl import SFTConfig, SFTTrainer
 
-    ends = []
+    times = []
 
     class Clock(TrainerCallback):
+        def on_epoch_begin(self, *args: Any, **kwargs: Any) -> None:
+            times.append(time.perf_counter())
+
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-            ends.append(time.perf_counter())
+            times.append(time.perf_counter())
 
     setting = {"max_length": MAX_LENGTH, **TRL_SETTINGS[options.run]}
     config = SFTConfig(
         out,
         model_init_kwargs={"dtype": torch.float32},
         gradient_accumulation_steps=BATCH // setting["per_device_train_batch_size"],
-        max_steps=options.steps + 1,
+        num_train_epochs=1,
         learning_rate=LEARNING_RATE,
         lr_scheduler_type="constant",
         optim="adamw_torch_fused",
@@ -90,7 +93,7 @@ def run_trl(options: argparse.Namespace, out: str) -> tuple[float, float]:
     )
     trainer.train()
     tokens = [entry["num_tokens"] for entry in trainer.state.log_history if "loss" in entry]
-    return ends[-1] - ends[0], tokens[-1] - tokens[0]
+    return times[-1] - times[0], tokens[-1]
 
 
 def measure(name: str) -> dict[str, float]:

@@ -28,7 +28,10 @@ def entries(command: str, schema: type[Settings]) -> dict[str, Entry]:
     for key, field in fields(schema):
         if field.description:
             value: Any = reduce(lambda section, name: getattr(section, name, None), key.split("."), settings)
-            found[key.replace(f"trainer.{command}.", "trainer.<a>.")] = json.dumps(value), field.description
+            found[key.replace(f"trainer.{command}.", "trainer.<a>.")] = (
+                json.dumps(value, default=str),
+                field.description,
+            )
     return found
 
 

@@ -12,11 +12,12 @@ from nemo_aligner.config.settings import Settings
 from nemo_aligner.console import speak
 from nemo_aligner.data import nemo_chat
 from nemo_aligner.data.dataset import check_vocabulary
-from nemo_aligner.data.encoder import Encoder
+from nemo_aligner.data.encoder import Context, Encoder
 from nemo_aligner.data.files import Row, given_rows, read_rows
 from nemo_aligner.data.layouts import Layouts
 from nemo_aligner.data.records import NemoChat, Record
 from nemo_aligner.data.settings import DataSettings
+from nemo_aligner.data.tokens import decode
 from nemo_aligner.engine.create import compute_dtype, create_engine
 from nemo_aligner.engine.settings import LayoutSettings
 from nemo_aligner.errors import InputError
@@ -89,48 +90,44 @@ def _generate_lines(settings: GenerateSettings, rows: list[Row], world: World) -
     encoder = Encoder(files.tokenizer(), model.data, files.stop_ids())
     length = min(model.encoder_seq_length, source.spec.max_positions)
 
-    records, requests = [], []
+    prompts, requests = [], []
     for index, row in enumerate(rows):
-        record, ids, ends = _prompt(row, layouts, encoder)
+        record, context = _prompt(row, layouts, encoder)
+        ids, context = context.ids, context.also_ending_on(model.inference.sampling_params.end_strings)
         if not 0 < len(ids) < length:
             raise row.error(
                 f"the prompt has {len(ids)} tokens, but must have 1 to {length - 1} (model.encoder_seq_length)"
             )
         check_vocabulary(record, ids, source.spec.vocab_size)
         room = min(model.inference.max_new_tokens(length), length - len(ids))
-        ends = (*ends, *model.inference.sampling_params.end_strings)
-        records.append(record)
-        requests.append(Request(ints(ids), derive_seed(model.seed, "generate", index), room, ends))
+        prompts.append((record, context))
+        requests.append(Request(ints(ids), derive_seed(model.seed, "generate", index), room, context.end_strings))
 
     engine = create_engine(source, model, world, compute_dtype(settings.trainer.precision, world.device))
     stop = StopRule(encoder.tokenizer, encoder.stop_ids, model.inference.length_params.min_length)
     sampler = LocalSampler(engine, world, model, model.inference, stop)
     sampler.sync()
     for first in range(0, len(rows), _CHUNK):
-        for record, done in zip(records[first:], sampler.generate(requests[first : first + _CHUNK]), strict=False):
+        completions = sampler.generate(requests[first : first + _CHUNK])
+        for (record, context), done in zip(prompts[first : first + _CHUNK], completions, strict=True):
             ids, prompt = done.tokens.tolist(), record.prompt
-            text = encoder.response(done.request.prompt.tolist(), ids, done.request.end_strings)
-            line = {
-                "prompt": nemo_chat.prompt(prompt, model.data.chat_prompt_tokens)
-                if isinstance(prompt, NemoChat)
-                else prompt,
-                "response": text,
-                "finished": done.finished,
-                "token_ids": ids,
-                "logprobs": done.logprobs.tolist(),
-            }
-            messages = None if record.layout == "prompt_ids" else encoder.dialogue(record, text)
-            yield {**line, "messages": messages} if messages else line
+            if isinstance(prompt, NemoChat):
+                prompt = nemo_chat.prompt(prompt, model.data.chat_prompt_tokens)
+            text = encoder.response(context, ids)
+            line = {"prompt": prompt, "response": text, "finished": done.finished}
+            if record.layout != "prompt_ids" and (messages := encoder.dialogue(record, text)):
+                line["messages"] = messages
+            yield {**line, "token_ids": ids, "logprobs": done.logprobs.tolist()}
 
 
-def _prompt(row: Row, layouts: Layouts, encoder: Encoder) -> tuple[Record, list[int], tuple[str, ...]]:
+def _prompt(row: Row, layouts: Layouts, encoder: Encoder) -> tuple[Record, Context]:
     if "prompt_ids" not in row.fields:
         record = layouts.read(row)
-        return record, *encoder.prompt(record)
+        return record, encoder.prompt(record)
     ids = row.fields["prompt_ids"]
     if not isinstance(ids, list) or not all(type(id_) is int and 0 <= id_ < 2**31 for id_ in ids):
         raise row.error("'prompt_ids' must be a list of token ids")
-    return Record(row, "prompt_ids", encoder.response([], ids, ())), ids, ()
+    return Record(row, "prompt_ids", decode(encoder.tokenizer, ids)), Context(ids)
 
 
 def _score_lines(settings: ScoreSettings, rows: list[Row], world: World) -> Iterator[Line]:

@@ -105,6 +105,19 @@ def test_upstreams_keys():
     assert settings.model.data.data_prefix["validation"] == ["b"]
 
 
+def test_deleting_a_key_restores_its_default_and_aliases_obey_the_order():
+    typed = [
+        "model.optim.lr=1",
+        "~model.optim.lr",
+        "model.micro_batch_size=2",
+        "~model.micro_batch_size",
+        "~model.data",
+    ]
+    typed += ["trainer.max_time=00:00:10:00", "trainer.max_time=null"]
+    typed += ["model.data.train_ds.global_batch_size=${model.global_batch_size}"]
+    assert PPOTrainer("m", overrides=["model.data.shuffle=false", *typed]).settings == PPOTrainer("m").settings
+
+
 @pytest.mark.parametrize("recipe", sorted((runs.ROOT / "conf").glob("*.yaml")), ids=lambda path: path.stem)
 def test_every_recipe_is_valid(recipe):
     trainer = {"sft": SFTTrainer, "rm": RewardModelTrainer, "ppo": PPOTrainer}[recipe.stem.rpartition("_")[2]]

@@ -116,3 +116,9 @@ def test_rows_without_labels_are_counted_and_not_trained(llama, tmp_path, warnin
         InputError, match=r"1 whose answer was truncated away.*1 with an empty answer.*1 with no answer"
     ):
         runs.train("sft", llama, tmp_path, keys, rows=rows)
+
+
+def test_pairs_that_truncation_makes_equal_are_not_trained(llama, tmp_path):
+    keys = {"model.encoder_seq_length": 40, "model.data.overlong": "truncate"}
+    with pytest.raises(InputError, match="1 whose two sides are the same"):
+        runs.train("rm", llama, tmp_path, keys, rows=[{"prompt": " a" * 99, "chosen": " b", "rejected": " c"}])

@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
+from nemo_aligner import generate
 from nemo_aligner.kernels.attention import varlen_agrees
 from nemo_aligner.losses.language import NextTokenLoss
 from nemo_aligner.parallel.mesh import World
@@ -26,8 +28,29 @@ def test_an_update_matches_the_cpu(tmp_path, dtype, tolerance):
     assert actual == pytest.approx(expected, rel=tolerance)
 
 
+def test_greedy_generation_matches_transformers_on_the_cpu(llama):
+    keys = {"trainer.precision": 32, "model.inference": {"sampling_params": {"use_greedy": True}}}
+    expected = AutoModelForCausalLM.from_pretrained(llama).generate(torch.tensor([[5, 6, 7]]), max_new_tokens=20)
+    assert generate(llama, [[5, 6, 7], [5, 9]], overrides=keys)[0]["token_ids"][:20] == expected[0, 3:].tolist()
+
+
+def test_ppo_in_bf16_through_a_resume(tmp_path):
+    model, keys = tiny.make_model(tmp_path / "start", head_dim=16), {"trainer.precision": "bf16-mixed"}
+    runs.train("ppo", model, tmp_path / "run", keys, {"exp_manager.max_time_per_run": "00:00:00:00"})
+    gaps = runs.series(runs.train("ppo", model, tmp_path / "run", keys).out, "rollout/logprob_gap")
+    assert len(gaps) == 3 and max(gaps) < 0.5
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize("axis", ["tp", "pp", "dp"])
-def test_nccl_layouts_match_one_gpu(llama, tmp_path, axis):
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        runs.layout(tp=2, sequence_parallel=True),
+        runs.layout(pp=2),
+        runs.layout(pp=2) | {"trainer.ppo.trt_llm.reshard": True},
+        runs.layout(dp=2),
+    ],
+)
+def test_nccl_layouts_match_one_gpu(llama, tmp_path, sizes):
     alone = runs.train("ppo", llama, tmp_path / "alone", runs.SGD)
-    runs.assert_same_run(runs.train("ppo", llama, tmp_path / axis, runs.SGD, runs.layout(**{axis: 2})).out, alone.out)
+    runs.assert_same_run(runs.train("ppo", llama, tmp_path / "two", runs.SGD, sizes).out, alone.out)

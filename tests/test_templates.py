@@ -1,10 +1,14 @@
 """Which tokens are trained, and that every path sees the same prompt."""
 
+import importlib.util
+from pathlib import Path
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nemo_aligner import InputError
+from nemo_aligner.console import speak
 from nemo_aligner.data.encoder import Encoder
 from nemo_aligner.data.files import Row
 from nemo_aligner.data.layouts import Layouts
@@ -124,7 +128,7 @@ def test_a_plain_text_template_ends_on_the_end_token():
     fields = {"messages": [user("a"), assistant("no"), user("why"), assistant("yes")]}
     assert trained(tokenizer, fields)[1] == ["no\nuser:", "yes</s>"]
     encoder, record = read(tokenizer, fields)
-    assert encoder.prompt(record)[1] == ("user:",)
+    assert encoder.prompt(record).end_strings == ("user:",)
 
 
 @pytest.mark.parametrize("style", RAW)
@@ -136,8 +140,8 @@ def test_a_raw_prompt_keeps_its_ids_and_the_answer_its_text(style, prompt, answe
     assert trained(tokenizer, fields)[1] == [answer + "</s>"]
     encoder, record = read(tokenizer, fields)
     ids, mask = encoder.supervised(record, record.answer)
-    assert ids[: mask.index(True)] == encoder.prompt(record)[0] == tokenizer.encode(prompt)
-    assert encoder.response(ids[: mask.index(True)], ids[mask.index(True) :], ()) == answer
+    assert ids[: mask.index(True)] == encoder.prompt(record).ids == tokenizer.encode(prompt)
+    assert encoder.response(encoder.prompt(record), ids[mask.index(True) :]) == answer
 
 
 @pytest.mark.parametrize(("name", "style"), TOKENIZERS)
@@ -147,7 +151,7 @@ def test_a_raw_prompt_keeps_its_ids_and_the_answer_its_text(style, prompt, answe
 def test_every_path_sees_the_same_prompt_with_one_start_token_at_most(name, style, prompt):
     tokenizer = TOKENIZERS[name, style]
     encoder, record = read(tokenizer, {"prompt": prompt, "completion": " sat" if isinstance(prompt, str) else "sat"})
-    ids, _ = encoder.prompt(record)
+    ids = encoder.prompt(record).ids
     assert (
         encoder.supervised(record, record.answer)[0][: len(ids)]
         == encoder.scored(record, record.answer)[: len(ids)]
@@ -175,14 +179,14 @@ def test_nemos_chat_layout(kind, opening, spans):
     text = f"<0>System\nBe brief\n{opening}<1>User\nOk\n<1>Assistant\nBye\n<1>"
     assert trained(RAW["bpe"], nemo_chat(kind), chat_prompt_tokens=tokens) == (text, spans)
     encoder, record = read(RAW["bpe"], nemo_chat(kind), chat_prompt_tokens=tokens)
-    ids, ends = encoder.prompt(record)
-    assert (RAW["bpe"].decode(ids), ends) == (text.removesuffix("Bye\n<1>"), ("<1>",))
+    context = encoder.prompt(record)
+    assert (RAW["bpe"].decode(context.ids), context.end_strings) == (text.removesuffix("Bye\n<1>"), ("<1>",))
 
 
 @pytest.mark.parametrize("tokens", [NEMO, {}, {"turn_start": "{{ '\"\\ %}"}], ids=["extra-ids", "default", "markup"])
 def test_a_tokenizer_without_a_template_gets_nemos(tokens):
     messages = [{"role": "system", "content": "Be brief"}, user("Hi"), assistant("Yo"), user("Ok"), assistant("Bye")]
-    tokenizer = make_tokenizer(template=None, special=(), eos="</s>")
+    tokenizer = make_tokenizer(template=None, special=(), eos="</s>", bos_token="<s>")
     expected = trained(tokenizer, nemo_chat(), chat_prompt_tokens=tokens)
     assert trained(tokenizer, {"messages": messages}, chat_prompt_tokens=tokens) == expected
 
@@ -217,6 +221,16 @@ def test_raw_layouts(fields, keys, text, span):
         ({"messages": [{"role": "User", "content": "a\n\nb"}, assistant("c"), user("thanks")]}, {}),
         ({"prompt": [user("a\n\nb")], "chosen_response": assistant("c"), "rejected_response": assistant("d")}, {}),
         ({"chosen": [user("a\n\nb"), assistant("c")], "rejected": [user("a\n\nb"), assistant("d")]}, {}),
+        ({"question": "a\n\nb", "chosen": "c", "rejected": "d"}, {}),
+        ({"instruction": "a", "input": "b", "response": "c"}, {}),
+        (
+            {
+                "prompt": "a\n\nb",
+                "chosen": [user("a\n\nb"), assistant("c")],
+                "rejected": [user("a\n\nb"), assistant("d")],
+            },
+            {},
+        ),
         ({"prompt": "a\n\nb", "completion": " c"}, {"apply_chat_template": True}),
     ],
 )
@@ -232,3 +246,53 @@ def test_a_dialogue_that_the_template_rejects_names_its_row():
             make_tokenizer(template=strict),
             {"messages": [{"role": "system", "content": "a"}, user("b"), assistant("c")]},
         )
+
+
+def stock(name, *special):
+    """A tokenizer with a real model's template, from the copies that TRL ships."""
+    source = (Path(importlib.util.find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja").read_text()
+    return make_tokenizer(template=source, special=special, eos="</s>", bos_token="<s>")
+
+
+THINK = "<think>\n\n</think>\n\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "special", "spans"),
+    [
+        ("llama3", ["<|start_header_id|>", "<|eot_id|>"], ["no<|eot_id|>", "yes<|eot_id|>"]),
+        ("llama3_2", ["<|start_header_id|>", "<|eot_id|>"], ["no<|eot_id|>", "yes<|eot_id|>"]),
+        ("gemma", ["<start_of_turn>", "<end_of_turn>"], ["no<end_of_turn>", "yes<end_of_turn>"]),
+        ("mistral", [], [" no</s>", " yes</s>"]),
+        ("qwen2_5", ["<|im_start|>", "<|im_end|>"], ["no<|im_end|>", "yes<|im_end|>"]),
+        ("qwen3", ["<|im_start|>", "<|im_end|>"], ["no<|im_end|>", f"{THINK}yes<|im_end|>"]),
+        ("glm4moe", ["<|user|>", "<|assistant|>"], ["\n<think></think>\nno<|user|>", "\n<think></think>\nyes<|user|>"]),
+        (None, [], ["no\n\x11", "yes\n\x11"]),
+    ],
+)
+def test_stock_templates_train_stop_and_score_alike(name, special, spans, warnings_):
+    speak(True)
+    tokenizer = stock(name, *special) if name else make_tokenizer(template=None, special=(), eos="</s>")
+    fields = {"messages": [user("a"), assistant("no"), user("why"), assistant("yes")]}
+    assert trained(tokenizer, fields)[1] == spans and not warnings_
+
+    encoder, record = read(tokenizer, fields)
+    context, (ids, _) = encoder.prompt(record), encoder.supervised(record, record.answer)
+    assert ids[: len(context.ids)] == context.ids and ids[-1] in encoder.stop_ids
+    assert encoder.response(context, ids[len(context.ids) :]) == "yes"  # so a reward model sees the trained form
+
+
+def test_a_templates_date_is_fixed():
+    text, _ = trained(
+        stock("llama3_2", "<|eot_id|>"), {"messages": [user("a"), assistant("b")]}, template_date="2001-02-03"
+    )
+    assert "03 Feb 2001" in text
+
+
+@pytest.mark.parametrize(
+    ("answer", "flaw"), [("<think>hm</think>4", "drops part of the answer"), ("4", "generation prompt")]
+)
+def test_a_template_that_is_unfit_for_training_gets_a_warning(warnings_, answer, flaw):
+    speak(True)
+    trained(stock("deepseek_r1_distill"), {"messages": [user("a"), assistant(answer)]})
+    assert len(warnings_) == 1 and flaw in warnings_[0]

@@ -14,6 +14,7 @@ from nemo_aligner.batch.outputs import Needs, Outputs
 from nemo_aligner.batch.sample import Ints, Sample
 from nemo_aligner.config.settings import Settings
 from nemo_aligner.console import log
+from nemo_aligner.data.encoder import Context
 from nemo_aligner.data.records import Record
 from nemo_aligner.data.tokens import decode
 from nemo_aligner.engine.base import Engine
@@ -74,7 +75,7 @@ C = TypeVar("C", bound=OnlineSettings)
 class Prompt:
     record: Record
     tokens: Ints
-    end_strings: tuple[str, ...]
+    context: Context
 
 
 @dataclass(frozen=True)
@@ -111,9 +112,8 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
         self._warned: set[str] = set()
 
     def _prompt(self, record: Record) -> Prompt:
-        ids, ends = self.encoder.prompt(record)
-        tokens = self._lengths.fit(record, ids, keep_end=True)
-        return Prompt(record, tokens, (*ends, *self.settings.rollout.sampling_params.end_strings))
+        context = self.encoder.prompt(record).also_ending_on(self.settings.rollout.sampling_params.end_strings)
+        return Prompt(record, self._lengths.fit(record, context.ids, keep_end=True), context)
 
     @property
     def batch_size(self) -> int:
@@ -135,20 +135,16 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
 
     def roll_out(self, prompts: Sequence[Prompt], *occasion: int | str) -> Rollout:
         """One response to each entry of `prompts`, seeded by the occasion and the entry's place."""
+        seeds = (derive_seed(self.settings.model.seed, *occasion, index) for index in range(len(prompts)))
         requests = [
-            Request(
-                prompt.tokens,
-                derive_seed(self.settings.model.seed, *occasion, index),
-                self.max_new_tokens,
-                prompt.end_strings,
-            )
-            for index, prompt in enumerate(prompts)
+            Request(prompt.tokens, seed, self.max_new_tokens, prompt.context.end_strings)
+            for prompt, seed in zip(prompts, seeds, strict=True)
         ]
         with self.timed("generate"):
             self.sampler.sync()
             completions = self.sampler.generate(requests)
         responses = [
-            Response(prompt.record, self.encoder.response(prompt.tokens.tolist(), ids, prompt.end_strings), ids)
+            Response(prompt.record, self.encoder.response(prompt.context, ids), ids)
             for prompt, ids in zip(prompts, (each.tokens.tolist() for each in completions), strict=True)
         ]
         return Rollout(completions, [each.sample() for each in completions], responses, self.reward.submit(responses))
@@ -210,6 +206,6 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
 def update_in_batches(engine: Engine, samples: Sequence[Sample | None], size: int, loss: Loss) -> Metrics:
     """One update per `size` entries, without those that are None. Returns the updates' mean metrics."""
     batches = [[each for each in samples[first : first + size] if each] for first in range(0, len(samples), size)]
-    updates = [engine.update(batch, loss) for batch in batches]
-    names = dict.fromkeys(name for update in updates for name in update)
-    return {name: fmean(update[name] for update in updates if name in update) for name in names}
+    updates = [engine.update(batch, loss) for batch in batches]  # an empty one only advances the schedule
+    counted = [update for update, batch in zip(updates, batches, strict=True) if batch] or updates
+    return {name: fmean(update[name] for update in counted) for name in counted[0]}

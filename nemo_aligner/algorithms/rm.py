@@ -4,6 +4,7 @@ from functools import partial
 from itertools import count
 from typing import Any, Literal
 
+import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
 from nemo_aligner.config.settings import Settings
@@ -118,10 +119,11 @@ class RewardModelling(OfflineAlgorithm[RMSettings]):
     def _pair(self, record: Record) -> list[RankedSample]:
         margin = abs(numbers(record.row, "margin")[0]) if self.objective in ("margin_bt", "scaled_bt") else 0.0
         pair = next(self._pair_ids)
-        return [
-            RankedSample(**self._encode(record, answer), pair=pair, chosen=chosen, margin=margin)
-            for answer, chosen in ((record.answer, True), (record.rejected, False))
-        ]
+        chosen = RankedSample(**self._encode(record, record.answer), pair=pair, chosen=True, margin=margin)
+        rejected = RankedSample(**self._encode(record, record.rejected), pair=pair, chosen=False, margin=margin)
+        if np.array_equal(chosen.tokens, rejected.tokens):
+            raise Unusable(f"whose two sides are the same in their first {self.sequence_length} tokens")
+        return [chosen, rejected]
 
     def _labelled(self, record: Record) -> list[LabelledSample]:
         head, labels = self.settings.model.regression, numbers(record.row, "label")
@@ -144,7 +146,7 @@ class RewardModelling(OfflineAlgorithm[RMSettings]):
             attribute_weights=self.weights,
             text=TextSettings(**{name: getattr(model.data, name) for name in TextSettings.model_fields}),
         )
-        return {"pad_token_id": tokenizer.pad_token_id, CARD_KEY: card.model_dump()}
+        return {"pad_token_id": tokenizer.pad_token_id, CARD_KEY: card.model_dump(mode="json")}
 
 
 class RewardModelTrainer(Trainer):

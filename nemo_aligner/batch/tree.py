@@ -30,8 +30,8 @@ class MicroBatch:
     tokens: Tensor
     positions: Tensor
     segments: Segments
-    paths: list[Tensor]
-    """The rows of each sample's inputs, on the host."""
+    paths: tuple[Tensor, ...]
+    """The rows of each sample's inputs."""
     sources: Tensor
     """The row of each target, sample after sample."""
     targets: Tensor
@@ -65,7 +65,7 @@ def pack(samples: Sequence[Sample], share: bool, device: torch.device) -> MicroB
         tokens=tensor(tokens),
         positions=tensor(positions),
         segments=Segments(queries, keys, None if keys == queries else tensor(key_rows)),
-        paths=[torch.from_numpy(path) for path in paths],
+        paths=tensor(paths).split([len(path) for path in paths]),
         sources=tensor([path[sample.sources] for path, sample in zip(paths, samples, strict=True)]),
         targets=tensor([np.append(sample.tokens, -1)[sample.sources + 1] for sample in samples]),
     )

@@ -10,7 +10,7 @@ model:
     sched:
       name: CosineAnnealing
 
-# The critic follows the policy, but for its learning rate.
+# The critic follows the policy's layout, batch size and kind of optimiser. Its learning rate is its own, and constant.
 critic:
   engine: ${model.engine}
   tensor_model_parallel_size: ${model.tensor_model_parallel_size}

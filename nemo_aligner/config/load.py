@@ -1,7 +1,7 @@
 """Layers of configuration, merged in order: the schema's defaults, a base config, a recipe, overrides."""
 
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -44,15 +44,14 @@ def find_config(name: str, folder: Path, but: Path | None = None) -> Path:
 
 def load_settings(schema: type[S], base: str | None, overrides: Sequence[Override]) -> S:
     known = dict(fields(schema))
-    tree = _defaults(schema)
-    for override in [*(read_config(find_config(base, BASE_CONFIGS)) if base else []), *overrides]:
+    tree = schema.model_construct().model_dump(mode="json")
+    for override in read_config(find_config(base, BASE_CONFIGS)) if base else ():
+        _apply(tree, override, known, {})
+    defaults = dict(leaves(tree))
+    for override in overrides:
         if override.delete and override.key not in known and not _is_legacy(override.key):
             raise unknown_key(override.key, schema)
-        for key, value in _assignments(override, known):
-            # An alias is written under both names until interpolations, which may use either, are resolved.
-            alias = legacy.alias_of(key) if key not in known and value is not None else None
-            for name in filter(None, (key, alias)):
-                _assign(tree, name, value, override.delete)
+        _apply(tree, override, known, defaults)
 
     cleaned: Tree = {}
     ignored = []
@@ -69,11 +68,6 @@ def load_settings(schema: type[S], base: str | None, overrides: Sequence[Overrid
     return settings
 
 
-def _defaults(schema: type[Settings]) -> Tree:
-    values = {name: field.get_default(call_default_factory=True) for name, field in schema.model_fields.items()}
-    return {name: value.model_dump() if isinstance(value, Settings) else value for name, value in values.items()}
-
-
 def _is_legacy(key: str) -> bool:
     try:
         return bool(legacy.alias_of(key)) or legacy.has_no_effect(key, None)
@@ -81,12 +75,21 @@ def _is_legacy(key: str) -> bool:
         return True  # deleting an unsupported key asks for nothing
 
 
-def _assignments(override: Override, known: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """The override's leaves. A null in place of a section that must exist leaves the section as it is."""
+def _apply(tree: Tree, override: Override, known: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+    """Deleting a key restores its default. So does deleting a section, unless the section is optional."""
     for key, value in leaves({override.key: None if override.delete else override.value}):
-        required_section = key in known and isinstance(known[key].get_default(call_default_factory=True), Settings)
-        if override.delete or not (value is None and required_section):
-            yield key, value
+        if value is None and key in known and isinstance(known[key].default, Settings):
+            for name in defaults if override.delete else ():
+                if name.startswith(f"{key}."):
+                    _assign(tree, name, defaults[name])
+            continue
+        # An alias is written under both names until interpolations, which may use either, are resolved.
+        alias = None if key in known else legacy.alias_of(key)
+        for name in (key, alias) if alias and value != f"${{{alias}}}" else (key,):
+            if override.delete and name in defaults:
+                _assign(tree, name, defaults[name])
+            else:
+                _assign(tree, name, value, override.delete)
 
 
 def _assign(tree: Tree, key: str, value: Any, delete: bool = False) -> None:

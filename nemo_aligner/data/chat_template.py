@@ -4,6 +4,7 @@ A turn is located by rendering the dialogue again with a marker in its place and
 searched for in the rendered text, so no message can pose as a turn.
 """
 
+from datetime import date
 from typing import Any
 
 from jinja2 import TemplateError
@@ -23,14 +24,17 @@ def _common_start(a: str, b: str) -> int:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, source: str) -> None:
-        self._tokenizer, self.source = tokenizer, source
+    def __init__(self, tokenizer: Any, source: str, today: date) -> None:
+        self._tokenizer, self.source, self._today = tokenizer, source, today
         self._special = {token.content: id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
         exchange = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _MARK}]
         between = self.render([*exchange, {"role": "user", "content": _MARK}]).split(_MARK)
         if len(between) < 3:
             raise TemplateError("it does not render the messages' content")
-        at_end = self.render(exchange).partition(_MARK)[2]
+        before, _, at_end = self.render(exchange).partition(_MARK)
+        prompt = self.render(exchange[:1], for_generation=True)
+        self.opening = before[len(prompt) :] if before.startswith(prompt) else ""
+        """What the model writes before an answer's content, such as a space."""
 
         # What the model must write to end an answer: within a dialogue, and after its last message.
         shared = at_end[: _common_start(between[1], at_end)].rstrip()
@@ -41,10 +45,16 @@ class ChatTemplate:
         closings = dict.fromkeys([self._closing, self._last_closing])
         self.stop_ids = [id_ for text, id_ in self._special.items() if any(each.endswith(text) for each in closings)]
         self.end_strings = tuple(each.strip() for each in closings if each.strip() and not self._through_special(each))
+        self.padding = self._closing[: len(self._closing) - len(self._closing.lstrip())]
+        """The white space between an answer's content and its end marker."""
 
     def render(self, messages: Messages, for_generation: bool = False) -> str:
         return self._tokenizer.apply_chat_template(
-            messages, chat_template=self.source, tokenize=False, add_generation_prompt=for_generation
+            messages,
+            chat_template=self.source,
+            tokenize=False,
+            add_generation_prompt=for_generation,
+            date_string=self._today.strftime("%d %b %Y"),
         )
 
     def spans(self, messages: Messages, first_trained: int) -> list[Span]:
@@ -65,6 +75,15 @@ class ChatTemplate:
             spans += [Span(text[done:start]), Span(answer, trained=True)]
             done = end
         return spans
+
+    def flaw(self, messages: Messages, spans: list[Span]) -> str | None:
+        """Why training on the last answer in `spans` would not teach the model to generate it."""
+        turn = max(index for index, message in enumerate(messages) if message["role"] == "assistant")
+        if "".join(messages[turn]["content"].split()) not in "".join(spans[-1].text.split()):
+            return "changes or drops part of the answer"
+        if turn and "".join(span.text for span in spans[:-1]) != self.render(messages[:turn], for_generation=True):
+            return "ends its generation prompt with text that it does not put before a finished answer"
+        return None
 
     def _locate(self, messages: Messages, turn: int, text: str) -> tuple[int, int]:
         marked = self.render([*messages[:turn], {**messages[turn], "content": _MARK}, *messages[turn + 1 :]])

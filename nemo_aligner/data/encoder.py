@@ -2,41 +2,77 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from jinja2 import TemplateError
 
+from nemo_aligner.console import log
 from nemo_aligner.data import nemo_chat
 from nemo_aligner.data.chat_template import PLAIN_TEMPLATE, ChatTemplate
 from nemo_aligner.data.records import Answer, Messages, NemoChat, Record, Span, as_messages
-from nemo_aligner.data.settings import TextSettings
+from nemo_aligner.data.settings import ChatTokens, TextSettings
 from nemo_aligner.data.tokens import decode, decode_after, encode, encode_spans
 from nemo_aligner.errors import InputError
+
+
+@dataclass(frozen=True)
+class Context:
+    """What to generate from, and how to read what comes back."""
+
+    ids: list[int]
+    end_strings: tuple[str, ...] = ()
+    opening: str = ""
+    padding: str = ""
+    """The template's own text before and after an answer's content. It is not part of the response."""
+
+    def also_ending_on(self, end_strings: Sequence[str]) -> "Context":
+        return replace(self, end_strings=tuple(dict.fromkeys([*self.end_strings, *end_strings])))
 
 
 class Encoder:
     def __init__(self, tokenizer: Any, settings: TextSettings, stop_ids: Sequence[int] = ()) -> None:
         self.tokenizer, self.settings = tokenizer, settings
         self._end_ids = [id_ for id_ in dict.fromkeys([tokenizer.eos_token_id, *stop_ids]) if id_ is not None]
+        self.stop_ids = list(self._end_ids)
+        """The model's end tokens, and those of each chat format that the rows encoded so far have used."""
         bos = tokenizer.bos_token_id
         adds_bos = tokenizer.encode("a")[:1] == [bos] if settings.add_bos is None else settings.add_bos
         self._start = [bos] if adds_bos and bos is not None else []
+        self._flaws: set[str | None] = {None}
 
     @cached_property
     def template(self) -> ChatTemplate:
-        """A tokenizer without a template is given the one used here, and is exported with it."""
+        """A tokenizer without a template is given NeMo's, and is exported with it."""
+        start = "{{ bos_token }}" if self._start else ""
         if self.settings.apply_chat_template is False:
-            return ChatTemplate(self.tokenizer, PLAIN_TEMPLATE)
-        if not self.tokenizer.chat_template:
-            self._check_chat_tokens()
-            self.tokenizer.chat_template = nemo_chat.jinja_template(self.settings.chat_prompt_tokens)
-        return ChatTemplate(self.tokenizer, self.tokenizer.get_chat_template())
+            source = start + PLAIN_TEMPLATE
+        elif self.tokenizer.chat_template:
+            source = self.tokenizer.get_chat_template()
+        else:
+            source = self.tokenizer.chat_template = start + nemo_chat.jinja_template(self._nemo_tokens)
+        template = ChatTemplate(self.tokenizer, source, self.settings.template_date)
+        self._add_stops(template.stop_ids, template.end_strings)
+        return template
 
-    @property
-    def stop_ids(self) -> list[int]:
-        """The tokens that end an answer: the model's own, and its template's if any row used that."""
-        return list(dict.fromkeys([*self._end_ids, *(self.template.stop_ids if "template" in vars(self) else ())]))
+    @cached_property
+    def _nemo_tokens(self) -> ChatTokens:
+        tokens = self.settings.chat_prompt_tokens
+        for name, token in (("system_turn_start", tokens.system_turn_start), ("turn_start", tokens.turn_start)):
+            if token not in decode(self.tokenizer, encode(self.tokenizer, token)):
+                raise InputError(
+                    f"the tokenizer cannot represent {token!r}, which NeMo's chat template needs. Set "
+                    f"model.data.chat_prompt_tokens.{name} to text that it can, such as \"'<extra_id_1>'\""
+                )
+        self._add_stops([], [tokens.turn_start])
+        return tokens
+
+    def _add_stops(self, ids: Sequence[int], end_strings: Sequence[str]) -> None:
+        """An end string that is one token is a stop token too, so that plain Transformers stops at it."""
+        markers = [encode_spans(self.tokenizer, [Span("\n"), Span(end, trained=True)]) for end in end_strings]
+        single = [marker[-1] for marker, mask in markers if sum(mask) == 1]
+        self.stop_ids = list(dict.fromkeys([*self.stop_ids, *ids, *single]))
 
     def dialogue(self, record: Record, answer: Answer | None = None) -> Messages | None:
         """The prompt and `answer` as messages, if the record is to be templated."""
@@ -48,50 +84,60 @@ class Encoder:
             answer = answer.lstrip(" ") if isinstance(answer, str) else answer
         return as_messages(record.prompt or None, "user") + as_messages(answer, "assistant")
 
-    def prompt(self, record: Record) -> tuple[list[int], tuple[str, ...]]:
-        """The ids to generate from, and the strings that end an answer to them."""
+    def prompt(self, record: Record) -> Context:
         if isinstance(record.prompt, NemoChat):
-            tokens = self.settings.chat_prompt_tokens
-            return self._raw(nemo_chat.prompt(record.prompt, tokens)), (tokens.turn_start,)
+            tokens = self._nemo_tokens
+            ids = self._raw(nemo_chat.prompt(record.prompt, tokens))
+            return Context(ids, (tokens.turn_start,), padding=tokens.end_of_turn)
         if messages := self.dialogue(record):
             with self._templating(record):
-                return encode(self.tokenizer, self.template.render(messages, True)), self.template.end_strings
-        return self._raw(str(record.prompt or "")), ()
+                template = self.template
+                ids = encode(self.tokenizer, template.render(messages, for_generation=True))
+            return Context(ids, template.end_strings, template.opening, template.padding)
+        return Context(self._raw(str(record.prompt or "")))
 
     def supervised(self, record: Record, answer: Answer | None) -> tuple[list[int], list[bool]]:
         """Ids, and which of them are trained."""
         if isinstance(record.prompt, NemoChat):
-            self._check_chat_tokens()
-            return self._raw_spans(nemo_chat.spans(record.prompt, self.settings.chat_prompt_tokens), end=False)
+            return self._raw_spans(nemo_chat.spans(record.prompt, self._nemo_tokens), end=False)
         if isinstance(record.prompt, str) and answer is None:
             return self._raw_spans([Span(record.prompt, trained=record.whole)], self.settings.add_eos)
         if (messages := self.dialogue(record, answer)) is not None:
             first_trained = 0 if record.whole else len(self.dialogue(record) or ())
             with self._templating(record):
-                return encode_spans(self.tokenizer, self.template.spans(messages, first_trained))
+                spans = self.template.spans(messages, first_trained)
+                flaw = self.template.flaw(messages, spans) if spans else None
+            if flaw not in self._flaws:
+                self._flaws.add(flaw)
+                log.warning(
+                    "%s: the chat template %s; give the tokenizer one made for training", record.row.where, flaw
+                )
+            return encode_spans(self.tokenizer, spans)
         return self._raw_spans([Span(str(record.prompt)), Span(str(answer), trained=True)], self.settings.add_eos)
 
     def scored(self, record: Record, answer: Answer | None) -> list[int]:
         """The ids that a reward model reads: those that Transformers gives the whole text."""
         if isinstance(record.prompt, NemoChat):
-            tokens = self.settings.chat_prompt_tokens
+            tokens = self._nemo_tokens
             if answer is None:
                 return self._raw("".join(span.text for span in nemo_chat.spans(record.prompt, tokens)))
-            ending = str(answer).removesuffix(tokens.end_of_turn) + tokens.end_of_turn + tokens.turn_start
-            return self._raw(nemo_chat.prompt(record.prompt, tokens) + ending)
+            return self._raw(
+                f"{nemo_chat.prompt(record.prompt, tokens)}{answer}{tokens.end_of_turn}{tokens.turn_start}"
+            )
         is_whole_text = isinstance(record.prompt, str) and answer is None
         if not is_whole_text and (messages := self.dialogue(record, answer)):
             with self._templating(record):
                 return encode(self.tokenizer, self.template.render(messages))
         return self._raw_spans([Span(f"{record.prompt or ''}{answer or ''}")], self.settings.append_eod)[0]
 
-    def response(self, prompt: Sequence[int], ids: Sequence[int], end_strings: Sequence[str]) -> str:
+    def response(self, context: Context, ids: Sequence[int]) -> str:
         """The text of generated ids, without the token or string that ended them."""
         ids = ids[:-1] if len(ids) and ids[-1] in self.stop_ids else ids
-        text = decode_after(self.tokenizer, prompt, ids, skip_special=True)
-        last = len(decode_after(self.tokenizer, prompt, ids[:-1], skip_special=True))
-        ends = [text.find(end, max(last - len(end), 0)) for end in end_strings]
-        return text[: min((index for index in ends if index >= 0), default=len(text))]
+        text = decode_after(self.tokenizer, context.ids, ids, skip_special=True)
+        last = len(decode_after(self.tokenizer, context.ids, ids[:-1], skip_special=True))
+        ends = [text.find(end, max(last - len(end) + 1, 0)) for end in context.end_strings]
+        text = text[: min((index for index in ends if index >= 0), default=len(text))]
+        return text.removeprefix(context.opening).removesuffix(context.padding)
 
     def _raw(self, text: str) -> list[int]:
         return self._raw_spans([Span(text)], end=False)[0]
@@ -103,15 +149,6 @@ class Encoder:
         if ids and end and self._end_ids and ids[-1] not in self._end_ids:
             ids, mask = [*ids, self._end_ids[0]], [*mask, spans[-1].trained]
         return ids, mask
-
-    def _check_chat_tokens(self) -> None:
-        for name in ("system_turn_start", "turn_start"):
-            token = getattr(self.settings.chat_prompt_tokens, name)
-            if token not in decode(self.tokenizer, encode(self.tokenizer, token)):
-                raise InputError(
-                    f"the tokenizer cannot represent {token!r}, which NeMo's chat template needs. Set "
-                    f"model.data.chat_prompt_tokens.{name} to text that it can, such as \"'<extra_id_1>'\""
-                )
 
     @contextmanager
     def _templating(self, record: Record) -> Iterator[None]:

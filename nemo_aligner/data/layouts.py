@@ -1,7 +1,7 @@
 """Recognising a row's layout by its fields."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from nemo_aligner.data.files import Row
@@ -9,6 +9,9 @@ from nemo_aligner.data.records import Answer, Messages, NemoChat, Record, Turn, 
 from nemo_aligner.data.settings import DataSettings
 from nemo_aligner.errors import InputError
 
+_REQUESTS = ("prompt", "instruction", "question")
+_ANSWERS = ("completion", "response", "output", "answer")
+_PAIRS = (("chosen_response", "rejected_response"), ("chosen", "rejected"))
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "observation")
 _SHAREGPT_ROLES = {"system": "system", "human": "user", "gpt": "assistant"}
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
@@ -80,43 +83,30 @@ def _conversations(row: Row) -> Record:
     return Record(row, "NeMo chat", chat, whole=True)
 
 
-def _pair(row: Row, chosen_key: str, rejected_key: str) -> Record:
-    chosen, rejected = _text_or_messages(row, chosen_key), _text_or_messages(row, rejected_key)
-    prompt: Answer = "" if row.fields.get("prompt") is None else _text_or_messages(row, "prompt")
-    if isinstance(chosen, list) and isinstance(rejected, list) and len(chosen) > 1 and chosen[0] == rejected[0]:
-        # Both sides repeat the dialogue, so their common turns are the prompt.
-        common = min(len(chosen), len(rejected)) - 1
-        common = next((index for index in range(common) if chosen[index] != rejected[index]), common)
-        prompt, chosen, rejected = chosen[:common], chosen[common:], rejected[common:]
-    return Record(row, f"{chosen_key}/{rejected_key}", prompt, chosen, rejected, instruction=isinstance(chosen, list))
+def _first_of(row: Row, keys: tuple[str, ...]) -> str | None:
+    return next((key for key in keys if key in row.fields), None)
 
 
-def _completion(row: Row, key: str) -> Record:
-    answer = _text_or_messages(row, key)
-    return Record(row, f"prompt/{key}", _text_or_messages(row, "prompt"), answer, instruction=isinstance(answer, list))
-
-
-def _instruction(row: Row, layout: str, request: str, context: str, answer: str) -> Record:
-    prompt = "\n\n".join(text for text in (_field(row, request), _field(row, context, "")) if text.strip())
-    return Record(row, layout, prompt, _field(row, answer) if answer in row.fields else None, instruction=True)
-
-
-# The fields that identify a layout, and its reader. The first match wins.
-_LAYOUTS: list[tuple[set[str], Callable[[Row], Record]]] = [
-    ({"chosen_response", "rejected_response"}, lambda row: _pair(row, "chosen_response", "rejected_response")),
-    ({"chosen", "rejected"}, lambda row: _pair(row, "chosen", "rejected")),
-    ({"messages"}, lambda row: _dialogue(row, "messages", _messages(row, "messages"))),
-    ({"conversations"}, _conversations),
-    ({"prompt", "completion"}, lambda row: _completion(row, "completion")),
-    ({"instruction", "output"}, lambda row: _instruction(row, "Alpaca", "instruction", "input", "output")),
-    ({"instruction", "response"}, lambda row: _instruction(row, "Dolly", "instruction", "context", "response")),
-    ({"prompt", "response"}, lambda row: _completion(row, "response")),
-    ({"prompt"}, lambda row: Record(row, "prompt", _text_or_messages(row, "prompt"))),
-    ({"instruction", "input"}, lambda row: _instruction(row, "Alpaca", "instruction", "input", "output")),
-    ({"instruction"}, lambda row: _instruction(row, "Dolly", "instruction", "context", "response")),
-    ({"question"}, lambda row: _instruction(row, "question/answer", "question", "context", "answer")),
-    ({"text"}, lambda row: Record(row, "text", _field(row, "text"), whole=True)),
-]
+def _prompted(row: Row, answer_key: str | None, rejected_key: str | None = None) -> Record:
+    """A row with a prompt field, answer fields, or both. Any prompt field goes with any answer field."""
+    answer, rejected = (None if key is None else _text_or_messages(row, key) for key in (answer_key, rejected_key))
+    key = _first_of(row, (*_REQUESTS, "input"))
+    prompt = "" if key is None or (rejected and row.fields[key] is None) else _text_or_messages(row, key)
+    instruction = key in ("instruction", "question")
+    if instruction and isinstance(prompt, str):
+        parts = (prompt, _field(row, "context", ""), _field(row, "input", ""))
+        prompt = "\n\n".join(part for part in parts if part.strip())
+        if system := _field(row, "system", ""):
+            prompt = as_messages(system, "system") + as_messages(prompt, "user")
+    if isinstance(answer, list) and isinstance(rejected, list):
+        # Turns that both sides begin with belong to the prompt. From a user's turn on, they are all of it.
+        most = max(min(len(answer), len(rejected)) - 1, 0)
+        common = next((index for index in range(most) if answer[index] != rejected[index]), most)
+        if common:
+            earlier = as_messages(prompt or None, "user") if answer[0]["role"] == "assistant" else []
+            prompt, answer, rejected = earlier + answer[:common], answer[common:], rejected[common:]
+    layout = "/".join(filter(None, (key, answer_key, rejected_key)))
+    return Record(row, layout, prompt, answer, rejected, instruction=instruction or isinstance(answer, list))
 
 
 class Layouts:
@@ -125,16 +115,29 @@ class Layouts:
         self._context = template.removesuffix(f"{{{self._label}}}")
         if self._context == template:
             raise InputError(f"model.data.prompt_template must end with the label's placeholder, {{{self._label}}}")
-        inputs = set(_PLACEHOLDER.findall(self._context))
-        nemo = ({*inputs, self._label}, self._nemo_sft)
-        # A template that the user wrote outranks every guess, and the default one only the guesses from one field.
-        position = 0 if template != DataSettings().prompt_template else 8
-        self._layouts = [*_LAYOUTS[:position], nemo, *_LAYOUTS[position:], *[(inputs, self._nemo_sft)] * bool(inputs)]
+        self._inputs = set(_PLACEHOLDER.findall(self._context))
+        self._is_users_own = template != DataSettings().prompt_template
 
     def read(self, row: Row) -> Record:
-        for keys, reader in self._layouts:
-            if keys <= row.fields.keys():
-                return reader(row)
+        fields = row.fields.keys()
+        fits_template = self._inputs <= fields and (bool(self._inputs) or self._label in fields)
+        if fits_template and self._is_users_own:
+            return self._nemo_sft(row)
+        for chosen, rejected in _PAIRS:
+            if chosen in fields and rejected in fields:
+                return _prompted(row, chosen, rejected)
+        if "messages" in fields:
+            return _dialogue(row, "messages", _messages(row, "messages"))
+        if "conversations" in fields:
+            return _conversations(row)
+        if _first_of(row, _REQUESTS):
+            answer_key = _first_of(row, _ANSWERS)
+            # Beside a `prompt`, an `answer` is a reward function's reference, and need not be text.
+            return _prompted(row, None if answer_key == "answer" and "prompt" in fields else answer_key)
+        if "text" in fields and not (fits_template and self._label in fields):
+            return Record(row, "text", _field(row, "text"), whole=True)
+        if fits_template:
+            return self._nemo_sft(row)
         raise row.error(
             f"no known layout has the fields {list(row.fields)}. Expected messages, prompt/completion, "
             "prompt/chosen/rejected, instruction/response, input/output, conversations, prompt or text"

@@ -1,5 +1,6 @@
 """Where the data is, and how its text becomes tokens."""
 
+from datetime import date
 from typing import Any, Literal
 
 from pydantic import PositiveInt, field_validator
@@ -31,6 +32,8 @@ class TextSettings(Settings):
     """End a raw answer with the end token, in SFT."""
     append_eod: bool = False
     """End raw text with the end token before a reward model scores it."""
+    template_date: date = date(2024, 7, 26)
+    """The date in Llama 3's chat templates. It is fixed, so that a run resumed tomorrow sees the same tokens."""
     chat_prompt_tokens: ChatTokens = ChatTokens()
 
 

@@ -49,19 +49,16 @@ class TorchEngine(Engine):
         self.restored()
 
     def forward(self, samples: Sequence[S], needs: Needs = Needs()) -> Outputs[S]:
-        own: list[tuple[int, Tensor, Tensor]] = []
+        own: list[tuple[list[int], Outputs[S]]] = []
 
         def keep(indices: list[int], outputs: Outputs[S]) -> Tensor:
-            entropy = outputs.values.new_zeros(len(outputs.values)) if outputs.entropy is None else outputs.entropy
-            own.extend(zip(indices, outputs.split(outputs.values), outputs.split(entropy), strict=True))
+            own.append((indices, outputs))
             return outputs.values
 
         self._run(samples, needs, keep, train=False)
-        # As arrays, since a pickled tensor would carry its whole micro-batch's storage.
-        arrays = [(index, values.cpu().numpy(), entropy.cpu().numpy()) for index, values, entropy in own]
+        arrays = [entry for indices, outputs in own for entry in zip(indices, *_by_sample(outputs), strict=True)]
         _, *columns = zip(*sorted(self._collect(arrays)), strict=True)
-        values, entropy = (torch.from_numpy(np.concatenate(column)) for column in columns)
-        return Outputs(samples, values, entropy if needs.entropy else None)
+        return Outputs(samples, *(torch.from_numpy(np.concatenate(column)) for column in columns))
 
     def evaluate(self, samples: Sequence[S], loss: Loss[S]) -> Metrics:
         return self._run_loss(samples, loss, train=False)
@@ -155,3 +152,9 @@ class TorchEngine(Engine):
         seed = derive_seed(self.training.seed, self.counters.updates, len(self._losses), self.mesh.dp.rank, micro_batch)
         dropout = Dropout(settings.hidden_dropout, settings.attention_dropout, settings.ffn_dropout, seed)
         return replace(run, dropout=dropout, recompute=settings.activations_checkpoint_granularity)
+
+
+def _by_sample(outputs: Outputs[Any]) -> list[list[np.ndarray]]:
+    """Each output, split by sample. As arrays, since a pickled tensor would carry its whole micro-batch's storage."""
+    present = [tensor for tensor in (outputs.values, outputs.entropy) if tensor is not None]
+    return [[part.numpy() for part in outputs.split(tensor.cpu())] for tensor in present]

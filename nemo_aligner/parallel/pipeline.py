@@ -1,6 +1,6 @@
 """Pipeline schedules over micro-batches of any size.
 
-The convention is megatron-core's: one `forward_step` per micro-batch, whose result on the last stage is the loss.
+There is one `forward_step` per micro-batch, whose result on the last stage is the loss.
 Every stage knows every micro-batch, so no shapes are sent.
 """
 

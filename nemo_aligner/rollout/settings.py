@@ -18,7 +18,7 @@ class SamplingParams(Settings):
     """1 and 0 are off."""
     repetition_penalty: PositiveFloat = 1.0
     """Divides the logits of tokens in the prompt or the response so far, as in Transformers."""
-    end_strings: list[Annotated[str, Field(min_length=1)]] = []  # noqa: RUF012
+    end_strings: list[Annotated[str, Field(min_length=1)]] = ["<|endoftext|>", "<extra_id_1>"]  # noqa: RUF012
     """End a response, as the model's own stop tokens do. They may span tokens."""
 
     @field_validator("temperature")

@@ -98,10 +98,11 @@ class Checkpoints:
         return target
 
     def check_monitor(self, metrics: Metrics) -> None:
-        """Refuse a validation metric that this run does not log."""
+        """Refuse a metric that is missing although others with its prefix are logged."""
         names = [name.replace("/", "_") for name in metrics]
         monitor = self.keep.monitor.replace("/", "_")
-        if names and not monitor.startswith(("train_", "rollout_")) and monitor not in names:
+        prefix = next((each for each in ("train_", "val_", "rollout_") if monitor.startswith(each)), "")
+        if monitor not in names and any(name.startswith(prefix) for name in names):
             nearest = difflib.get_close_matches(monitor, names, n=1, cutoff=0)[0]
             raise InputError(
                 f"exp_manager.checkpoint_callback_params.monitor={monitor} is not logged. Did you mean '{nearest}'?"

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
+import yaml
 from safetensors import SafetensorError
 
 from nemo_aligner.errors import AlignerError, InputError
@@ -42,6 +43,17 @@ def claim_folder(settings: ExperimentSettings, algorithm: str, ranks: Group) -> 
         for leftover in (*folder.glob(f"{_UNFINISHED}*"), *folder.glob(f"checkpoints/{_UNFINISHED}*")):
             shutil.rmtree(leftover)
         yield ranks.from_first(folder)
+
+
+def refuse_other_algorithm(folder: Path, algorithm: str) -> None:
+    """A run that saved no checkpoint starts over in its folder, but must not replace another stage's model."""
+    config = folder / "config.yaml"
+    if (
+        (folder / "model").exists()
+        and config.exists()
+        and algorithm not in yaml.safe_load(config.read_bytes())["trainer"]
+    ):
+        raise InputError(f"{folder} holds the model of a run that was not {algorithm}; give a new --out")
 
 
 def _choose(settings: ExperimentSettings, algorithm: str) -> Path:

@@ -19,7 +19,7 @@ from nemo_aligner.losses.base import Metrics
 from nemo_aligner.models.export import write_config, write_weights
 from nemo_aligner.training.algorithm import Algorithm, Example, Report, Step
 from nemo_aligner.training.checkpoints import Checkpoints, RunState, read_state
-from nemo_aligner.training.folder import writing
+from nemo_aligner.training.folder import refuse_other_algorithm, writing
 from nemo_aligner.training.logs import Log, open_logs
 from nemo_aligner.training.progress import progress
 from nemo_aligner.training.settings import RunSettings
@@ -42,6 +42,8 @@ class Loop:
         self.settings: RunSettings = algorithm.settings
         self.ranks = algorithm.world.group
         loop, data, train = self.settings.loop, self.settings.model.data, algorithm.datasets["train"]
+        if len(set(self.ranks.gather_objects(tuple(each.fingerprint for each in algorithm.datasets.values())))) > 1:
+            raise InputError("the ranks have read different rows; give every node the same data files")
         seed = self.settings.model.seed if data.shuffle else None
         self.order = DataOrder(len(train.items), algorithm.batch_size, loop.limit_train_batches, data.drop_last, seed)
         self.checkpoints = Checkpoints(folder, self.settings.exp_manager, self.ranks)
@@ -52,6 +54,8 @@ class Loop:
         checkpoint = self.ranks.from_first(self.checkpoints.to_resume())
         if checkpoint:
             self._take_up(checkpoint)
+        elif self.ranks.is_first:
+            refuse_other_algorithm(self.folder, self.settings.section)
         state, total = self.state, self._total_steps()
         self.algorithm.start(list(self.order.sizes(total)))
         if checkpoint:
@@ -66,12 +70,13 @@ class Loop:
                 stack.callback(each.close)
             if not checkpoint:
                 self._record({}, {}, validate=True)
-                self.checkpoints.check_monitor(state.metrics)
             self._train(total)
 
+        resumable = state.step < total and self.settings.exp_manager.create_checkpoint_callback
         if state.step < total:
-            log.info("stopped at the time limit, at step %d of %d; repeat the command to go on", state.step, total)
-        return Result(self.folder, self._export() if state.step >= total else None, state.step, state.metrics)
+            advice = "; repeat the command to go on" if resumable else ""
+            log.info("stopped at the time limit, at step %d of %d%s", state.step, total, advice)
+        return Result(self.folder, None if resumable else self._export(), state.step, state.metrics)
 
     def _take_up(self, checkpoint: Path) -> None:
         saved, fresh = read_state(checkpoint), self.state
@@ -165,6 +170,8 @@ class Loop:
                     f"{key} {report.metrics[key]:.4f}" for key in ("loss", "acc", "rewards") if key in report.metrics
                 ]
                 log.info("%s at step %d: %s", name, self.state.step, "  ".join(shown))
+        if self.state.step <= 1:
+            self.checkpoints.check_monitor(metrics)
         self.state.metrics = {name: value for name, value in metrics.items() if math.isfinite(value)}
         for each in self.logs if metrics else ():
             each.write(self.state.step, self.state.metrics, {split: rows for split, rows in examples.items() if rows})
