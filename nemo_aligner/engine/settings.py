@@ -51,7 +51,7 @@ class LayoutSettings(Settings):
     sequence_parallel: bool = False
     """Shard activations along the tokens between tensor-parallel regions."""
     micro_batch_tokens: PositiveInt | None = None
-    """Token budget of a micro-batch. Unset: 1,024 on a CPU and 8,192 on a GPU."""
+    """Token budget of a micro-batch. Unset: 768 on a CPU and 8,192 on a GPU."""
     micro_batch_size: PositiveInt | None = None
     """Also caps the samples, or pairs, in a micro-batch."""
     forward_micro_batch_size: PositiveInt | None = None
@@ -60,7 +60,7 @@ class LayoutSettings(Settings):
     """Compute a prefix common to several samples once per micro-batch."""
 
     def token_budget(self, device: torch.device) -> int:
-        return self.micro_batch_tokens or (8192 if device.type == "cuda" else 1024)
+        return self.micro_batch_tokens or (8192 if device.type == "cuda" else 768)
 
     def check(self, spec: ModelSpec, ranks: int, section: str = "model") -> None:
         tp, pp = self.tensor_model_parallel_size, self.pipeline_model_parallel_size
