@@ -36,7 +36,8 @@ def entries(command: str, schema: type[Settings]) -> dict[str, Entry]:
 
 
 def table(title: str, rows: dict[str, Entry]) -> str:
-    lines = [f"| `{key}` | `{default}` | {' '.join(text.split())} |" for key, (default, text) in rows.items()]
+    cells = [(f"`{key}`", f"`{default}`", " ".join(text.split())) for key, (default, text) in rows.items()]
+    lines = ["| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in cells]
     return "\n".join([f"## {title}\n", "| Key | Default | Meaning |", "|---|---|---|", *lines])
 
 

@@ -26,7 +26,7 @@ from nemo_aligner.models.hub import ModelFiles
 from nemo_aligner.models.source import ModelSource
 from nemo_aligner.parallel.launch import launch, world_size
 from nemo_aligner.parallel.mesh import World
-from nemo_aligner.rewards.base import Response, Reward, RewardSettings, Standardization
+from nemo_aligner.rewards.base import ClassifierSettings, MergeSettings, Response, Reward, Standardization
 from nemo_aligner.rewards.model import ModelReward
 from nemo_aligner.rewards.resolve import open_reward
 from nemo_aligner.rollout.base import Request
@@ -67,11 +67,6 @@ class GenerateSettings(InferenceSettings):
     model: GenerateModelSettings = GenerateModelSettings()
 
 
-class MergeSettings(Settings):
-    attribute_weights: list[float] | None = None
-    """Merges a reward model's attributes. Unset: as the model was exported."""
-
-
 class ScoreModelSettings(InferenceModelSettings):
     regression: MergeSettings = MergeSettings()
     reward_standardization: Standardization = Standardization()
@@ -79,7 +74,7 @@ class ScoreModelSettings(InferenceModelSettings):
 
 class ScoreSettings(InferenceSettings):
     model: ScoreModelSettings = ScoreModelSettings()
-    reward: RewardSettings = RewardSettings()
+    reward: ClassifierSettings = ClassifierSettings()
 
 
 def _generate_lines(settings: GenerateSettings, rows: list[Row], world: World) -> Iterator[Line]:
@@ -133,8 +128,8 @@ def _prompt(row: Row, layouts: Layouts, encoder: Encoder) -> tuple[Record, Conte
 def _score_lines(settings: ScoreSettings, rows: list[Row], world: World) -> Iterator[Line]:
     model, layouts = settings.model, Layouts(settings.model.data)
     records = [layouts.read(row) for row in rows]
-    named = settings.reward.model_copy(update={"source": settings.pretrained_checkpoint.restore_from_path})
-    reward = open_reward(named, model.reward_standardization, model.regression.attribute_weights)
+    name = settings.pretrained_checkpoint.restore_from_path
+    reward = open_reward(name, settings.reward, model.reward_standardization, model.regression.attribute_weights)
     if isinstance(reward, ModelReward):
         model.check(reward.source.spec, world.group.size)
     reward.start(world, model, compute_dtype(settings.trainer.precision, world.device))

@@ -1,6 +1,7 @@
 """Commands, overrides, recipes and launchers."""
 
 import json
+import re
 import runpy
 import socket
 
@@ -26,6 +27,7 @@ def words(llama, tmp_path):
         ("sft model.optim.lrr=1", "unknown key 'model.optim.lrr'. Did you mean 'model.optim.lr'?"),
         ("sft ++modle.global_batch_size=1", "Did you mean 'model.global_batch_size'?"),
         ("sft trainer.val_check_interval=1", "Did you mean 'trainer.sft.val_check_interval'?"),
+        ("sft learning_rate=1", "Did you mean 'model.optim.lr'?"),
         ("sft ~model.optim.shed", "Did you mean 'model.optim.sched'?"),
         ("sft model.global_batch_size=0", "model.global_batch_size=0: input should be greater than 0"),
         ("sft model.optim=3", "model.optim is a section"),
@@ -58,6 +60,13 @@ def test_a_mistake_gets_one_message_and_status_2_before_weights_load(words, caps
     assert main([command, *words, *rest]) == 2
     printed = capsys.readouterr()
     assert printed.out == "" and len(printed.err.splitlines()) == 1 and message in printed.err
+
+
+def test_a_terminal_gets_a_progress_bar(words, capsys, monkeypatch):
+    for name, value in {"TTY_COMPATIBLE": "1", "NO_COLOR": "1", "COLUMNS": "80", "TERM": "xterm"}.items():
+        monkeypatch.setenv(name, value)
+    assert main(["sft", *words, "trainer.max_steps=2"]) == 0
+    assert re.search(r"sft 2/2 ━+ loss [\d.]+  [\d,]+ tokens/s  0:00:00 left", capsys.readouterr().err)
 
 
 def test_flags_and_overrides_mix_and_the_last_wins(words, tmp_path, capsys):
@@ -162,7 +171,7 @@ def test_the_example_script_joins_a_torchrun_job(words, tmp_path):
     words = [*words, "model.optim.name=sgd", "model.optim.lr=0.1", "model.global_batch_size=4"]
     script = runs.ROOT / "examples/nlp/gpt/train_gpt_sft.py"
     output, errors, status = torchrun(script, *words, "model.tensor_model_parallel_size=2")
-    assert status == 0 and json.loads(output)["step"] == 2, errors
+    assert status == 0 and json.loads(output)["step"] == 2 and "Warning:" not in errors, errors
     assert main(["sft", *words, "--out", str(tmp_path / "alone")]) == 0
     runs.assert_same_run(tmp_path / "run", tmp_path / "alone")
 

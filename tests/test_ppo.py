@@ -238,3 +238,8 @@ def test_prompts_are_capped_by_the_room_that_generation_needs(llama, tmp_path, w
     assert any("dropped 1 longer than 28" in message for message in warnings_)
     with pytest.raises(InputError, match="no room for a prompt"):
         runs.train("ppo", llama, tmp_path, {"model.encoder_seq_length": 12})
+
+
+def test_a_constant_reward_is_pointed_out(llama, tmp_path, warnings_):
+    runs.train("ppo", llama, tmp_path, reward=lambda prompts: [0.1] * len(prompts))
+    assert sum("teaches nothing" in message for message in warnings_) == 1

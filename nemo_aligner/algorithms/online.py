@@ -93,7 +93,9 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
         settings, function = self.settings, self.given.reward
         self.standardization = standardization
         self.reward: Reward = (
-            FunctionReward(function) if function else open_reward(settings.reward, standardization, attribute_weights)
+            FunctionReward(function)
+            if function
+            else open_reward(settings.reward.source, settings.reward, standardization, attribute_weights)
         )
         self.needs = Needs(settings.rollout.sampling_params.temperature)
         self.max_new_tokens = settings.rollout.max_new_tokens(self.sequence_length)
@@ -178,6 +180,8 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
         gap = (torch.cat([each.logprobs for each in rollout.completions]) - trainer.values).abs().max().item()
         if gap > _GAP_LIMITS[self.dtype]:
             self._warn_once("gap", f"sampler and trainer log-probs differ by {gap:.3g}, so training is off-policy")
+        if len(rewards) > 1 and min(rewards) == max(rewards):
+            self._warn_once("flat", f"every response of a rollout got the reward {rewards[0]:g}, which teaches nothing")
         finished = report.metrics["fraction_of_samples_properly_ended"]
         if self.settings.rollout.mask_unfinished and finished <= 0.1:
             self._warn_once(

@@ -5,9 +5,8 @@ from typing import Annotated
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from nemo_aligner.algorithms.online import OnlineLoopSettings, OnlineSettings, RolloutSettings
-from nemo_aligner.config.settings import Settings
 from nemo_aligner.engine.settings import EngineSettings
-from nemo_aligner.rewards.base import Standardization
+from nemo_aligner.rewards.base import MergeSettings, Standardization
 from nemo_aligner.training.settings import ModelSettings, TrainerSettings
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -43,18 +42,13 @@ class PPOModelSettings(ModelSettings):
     ppo: ActorSettings = ActorSettings()
 
 
-class CriticAttributes(Settings):
-    attribute_weights: list[float] | None = None
-    """Merges a reward model's attributes, for rewards and values. Unset: as that model was exported."""
-
-
 class CriticSettings(EngineSettings):
     """The reward model shares this layout."""
 
     loss_clip_val: float = 0.2
     """How far a value may move from its rollout's before the loss stops rewarding it. 0 or less is off."""
     reward_standardization: Standardization = Standardization()
-    regression: CriticAttributes = CriticAttributes()
+    regression: MergeSettings = MergeSettings()
 
 
 class PPOSettings(OnlineSettings):

@@ -25,7 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         _run(options)
     except KeyboardInterrupt:
-        return _fail("interrupted; repeat the command with the same --out to resume from the last checkpoint", 130)
+        return _fail("interrupted; nothing was saved after the last checkpoint, if there was one", 130)
     except AlignerError as error:
         return _fail(str(error), error.exit_status)
     except BrokenPipeError:  # the reader of our results, such as `head`, has had enough
@@ -34,7 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
-        return _fail(f"cannot write: {error}. Earlier checkpoints are whole: free some space and repeat the command", 1)
+        return _fail(f"cannot write the results: {error.strerror}. Free some space and repeat the command", 1)
     return 0
 
 

@@ -35,7 +35,7 @@ COMMANDS = {
     "rm": Command("train a reward model on preferences or labels", _TRAINING, "RewardModelTrainer"),
     "ppo": Command("optimise a policy against a reward", (*_TRAINING, "--reward"), "PPOTrainer"),
     "generate": Command("print a JSON line per row, with its prompt and response", ("--model", "--devices")),
-    "score": Command("print a JSON line per row, with its reward", ("--model", "--devices")),
+    "score": Command("print a JSON line per row, with the reward that --model gives it", ("--model", "--devices")),
 }
 
 _EPILOG = (
@@ -78,4 +78,9 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         is_value = previous.startswith("--") and "=" not in previous
         is_override = arguments[0] in COMMANDS and not is_value and not argument.startswith("-")
         marked.append(f"--override={argument}" if is_override else argument)
-    return build_parser().parse_args(marked)
+    parser = build_parser()
+    options, unknown = parser.parse_known_args(marked)
+    if unknown:
+        advice = f"See `nemo-aligner {options.command} --help`; other settings are written KEY=VALUE"
+        parser.exit(2, f"error: {options.command} does not take {unknown[0]}. {advice}\n")
+    return options

@@ -44,10 +44,21 @@ def fields(schema: type[Settings], prefix: str = "") -> Iterator[tuple[str, Any]
                 yield from fields(option, f"{prefix}{name}.")
 
 
+# Other frameworks' names for our keys, which no spelling comparison would find.
+_SYNONYMS = {
+    "learning_rate": "optim.lr",
+    "batch_size": "global_batch_size",
+    "max_new_tokens": "length_params.max_length",
+    "num_train_epochs": "max_epochs",
+}
+
+
 def unknown_key(key: str, schema: type[Settings]) -> InputError:
+    meant = _SYNONYMS.get(key.rpartition(".")[2], key)
+
     def likeness(known: str) -> float:
-        whole = difflib.SequenceMatcher(None, key, known).ratio()
-        return whole + difflib.SequenceMatcher(None, key.rpartition(".")[2], known.rpartition(".")[2]).ratio()
+        whole = difflib.SequenceMatcher(None, meant, known).ratio()
+        return whole + difflib.SequenceMatcher(None, meant.rpartition(".")[2], known.rpartition(".")[2]).ratio()
 
     nearest = max((known for known, _ in fields(schema)), key=likeness)
     return InputError(f"unknown key '{key}'. Did you mean '{nearest}'?")

@@ -32,7 +32,11 @@ def pair_up(records: list[Record], by_label: bool) -> Iterator[Record]:
         if second is None or second.layout != "text":
             raise first.row.error(
                 "a ranking reward model needs prompt/chosen/rejected rows, or text rows in twos, the chosen one first"
-                + ("; this row has no partner" if first.layout == "text" else f"; this row is {first.layout}")
+                + (
+                    "; this row has no partner"
+                    if first.layout == "text"
+                    else f"; this row is {first.layout}. For regression, give each row a 'label'"
+                )
             )
         strength = numbers(first.row, "label")[0] if by_label else -1.0
         chosen, rejected = (str(each.prompt) for each in ((first, second) if strength < 0 else (second, first)))

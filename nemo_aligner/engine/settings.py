@@ -27,7 +27,7 @@ class OptimizerSettings(Settings):
     name: Literal["distributed_fused_adam", "fused_adam", "mcore_distributed_optim", "adamw", "sgd"] = (
         "distributed_fused_adam"
     )
-    """`sgd` is plain SGD. Every other name is AdamW. State is always sharded over the data-parallel ranks."""
+    """`sgd`, or `adamw`, for which `distributed_fused_adam`, `fused_adam` and `mcore_distributed_optim` also stand."""
     lr: NonNegativeFloat = 1e-5
     """Peak learning rate."""
     weight_decay: NonNegativeFloat = 0.1

@@ -32,6 +32,8 @@ class ModelFiles:
         self.raw_config = self.read_json("config.json")
         if not self.raw_config:
             hint = f". Did you mean {local / 'model'}?" if (local / "model" / "config.json").exists() else ""
+            if (local / "state.json").exists():
+                hint = ". To export this checkpoint, see 'Stopping and resuming' in docs/runs.md"
             raise InputError(f"{name} has no config.json, so it is not a Hugging Face model{hint}")
 
     def read_json(self, file: str) -> dict[str, Any]:
@@ -45,10 +47,11 @@ class ModelFiles:
         return self._load(transformers.AutoConfig, "config")
 
     def tokenizer(self) -> Any:
-        tokenizer = self._load(transformers.AutoTokenizer, "tokenizer")
-        if len(tokenizer) <= len(tokenizer.all_special_ids):  # what Transformers builds when it finds no files
+        if not any(
+            any(self.folder.glob(pattern)) for pattern in ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")
+        ):
             raise InputError(f"{self.name} has no tokenizer files; save the tokenizer beside the weights")
-        return tokenizer
+        return self._load(transformers.AutoTokenizer, "tokenizer")
 
     def stop_ids(self) -> list[int]:
         """The end tokens that Transformers' `generate` stops at."""

@@ -9,6 +9,10 @@ from torch import Tensor
 
 T = TypeVar("T")
 
+# torch 2.13 renamed these two, and warns about the old names.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
 
 @dataclass(frozen=True)
 class Group:
@@ -53,7 +57,7 @@ class Group:
             return tensor
         if out is None:
             out = tensor.new_empty(self.size * len(tensor), *tensor.shape[1:])
-        dist.all_gather_into_tensor(out, tensor.contiguous(), group=self.handle)
+        _all_gather(out, tensor.contiguous(), group=self.handle)
         return out
 
     def sum_scatter(self, tensor: Tensor, out: Tensor | None = None) -> Tensor:
@@ -62,7 +66,7 @@ class Group:
             return tensor
         if out is None:
             out = tensor.new_empty(len(tensor) // self.size, *tensor.shape[1:])
-        dist.reduce_scatter_tensor(out, tensor.contiguous(), group=self.handle)
+        _reduce_scatter(out, tensor.contiguous(), group=self.handle)
         return out
 
     def gather_objects(self, value: T) -> list[T]:

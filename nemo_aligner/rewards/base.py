@@ -15,13 +15,21 @@ from nemo_aligner.parallel.mesh import World
 PendingScores = Callable[[], list[float]]
 
 
-class RewardSettings(Settings):
-    source: str | None = None
-    """`--reward`: a reward model or stock classifier (folder or hub name), or `file.py:function`."""
+class ClassifierSettings(Settings):
     label: str | None = None
     """The stock classifier's label whose logit is the reward. Unset: its one logit, or logit 1 minus logit 0."""
     batch_size: PositiveInt = 16
     """Texts per forward pass of a stock classifier."""
+
+
+class RewardSettings(ClassifierSettings):
+    source: str | None = None
+    """`--reward`: a reward model or stock classifier (folder or hub name), or `file.py:function`."""
+
+
+class MergeSettings(Settings):
+    attribute_weights: list[float] | None = None
+    """Merges a reward model's attributes into one number. Unset: as that model was exported."""
 
 
 class Standardization(Settings):

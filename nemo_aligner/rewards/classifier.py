@@ -13,13 +13,13 @@ from nemo_aligner.engine.settings import LayoutSettings
 from nemo_aligner.errors import InputError
 from nemo_aligner.models.hub import ModelFiles
 from nemo_aligner.parallel.mesh import World
-from nemo_aligner.rewards.base import PendingScores, Response, Reward, RewardSettings
+from nemo_aligner.rewards.base import ClassifierSettings, PendingScores, Response, Reward
 
 
 class ClassifierReward(Reward):
     """Every rank holds a copy, and scores its share of the responses."""
 
-    def __init__(self, files: ModelFiles, settings: RewardSettings) -> None:
+    def __init__(self, files: ModelFiles, settings: ClassifierSettings) -> None:
         self.files, self.batch_size = files, settings.batch_size
         config, self.tokenizer = files.config(), files.tokenizer()
         self.encoder = Encoder(self.tokenizer, TextSettings())

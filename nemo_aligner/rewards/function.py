@@ -73,7 +73,7 @@ class FunctionReward(Reward):
         try:
             returned = self._function(**arguments)
         except Exception as error:
-            raise self._error(f"raised {_describe(error)}, in a batch from {responses[0].record.row.where}") from None
+            raise self._error(f"raised {_describe(error)}") from None
         try:
             scores = [0.0 if score is None else float(score) for score in returned]
         except (TypeError, ValueError):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from nemo_aligner.errors import InputError
 from nemo_aligner.models.hub import ModelFiles
-from nemo_aligner.rewards.base import Reward, RewardSettings, Standardization
+from nemo_aligner.rewards.base import ClassifierSettings, Reward, Standardization
 from nemo_aligner.rewards.classifier import ClassifierReward
 from nemo_aligner.rewards.function import FunctionReward, load_function
 from nemo_aligner.rewards.model import CARD_KEY, ModelReward
@@ -13,9 +13,11 @@ _FORMS = "a reward model, a Transformers classifier or file.py:function"
 
 
 def open_reward(
-    settings: RewardSettings, standardization: Standardization, attribute_weights: Sequence[float] | None
+    source: str | None,
+    settings: ClassifierSettings,
+    standardization: Standardization,
+    attribute_weights: Sequence[float] | None,
 ) -> Reward:
-    source = settings.source
     if not source:
         raise InputError(f"no reward was given; pass --reward with {_FORMS}")
     if source.startswith(("http://", "https://")) or source == "math":
@@ -32,6 +34,10 @@ def open_reward(
         raise InputError(f"{source} is {architecture} and has no reward head; train one with `nemo-aligner rm`")
     if CARD_KEY not in files.raw_config:
         return ClassifierReward(files, settings)
+    if settings.label is not None:
+        raise InputError(
+            f"{source} has no labels for reward.label; weigh its outputs with regression.attribute_weights"
+        )
     reward = ModelReward(files, attribute_weights)
     if standardization.enable and reward.card.regression:
         raise InputError(f"{source} is a regression model, whose labels set its scale; turn reward_standardization off")

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import yaml
 from safetensors import SafetensorError
@@ -43,6 +44,12 @@ def claim_folder(settings: ExperimentSettings, algorithm: str, ranks: Group) -> 
         for leftover in (*folder.glob(f"{_UNFINISHED}*"), *folder.glob(f"checkpoints/{_UNFINISHED}*")):
             shutil.rmtree(leftover)
         yield ranks.from_first(folder)
+
+
+def write_settings(folder: Path, settings: dict[str, Any]) -> None:
+    draft = folder / ".config.yaml"
+    draft.write_text(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), encoding="utf-8")
+    draft.replace(folder / "config.yaml")
 
 
 def refuse_other_algorithm(folder: Path, algorithm: str) -> None:
@@ -92,10 +99,10 @@ def writing(target: Path, publishes: bool = True) -> Iterator[Path]:
             staging.rename(target)
             _flush(target.parent)
     except (OSError, SafetensorError) as error:
-        free = shutil.disk_usage(next(path for path in target.parents if path.exists())).free
         shutil.rmtree(staging, ignore_errors=True)
+        free = shutil.disk_usage(next(path for path in target.parents if path.exists())).free
         raise AlignerError(
-            f"cannot write {target}: {getattr(error, 'strerror', None) or error} ({free / 1e6:,.0f} MB free on its "
+            f"cannot write {target}: {getattr(error, 'strerror', None) or error} ({free / 1e6:,.1f} MB free on its "
             "disk). Earlier checkpoints are whole: free some space and repeat the command"
         ) from None
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
 
 from nemo_aligner.config.settings import leaves
 from nemo_aligner.console import log
@@ -19,7 +18,7 @@ from nemo_aligner.losses.base import Metrics
 from nemo_aligner.models.export import write_config, write_weights
 from nemo_aligner.training.algorithm import Algorithm, Example, Report, Step
 from nemo_aligner.training.checkpoints import Checkpoints, RunState, read_state
-from nemo_aligner.training.folder import refuse_other_algorithm, writing
+from nemo_aligner.training.folder import refuse_other_algorithm, write_settings, writing
 from nemo_aligner.training.logs import Log, open_logs
 from nemo_aligner.training.progress import progress
 from nemo_aligner.training.settings import RunSettings
@@ -57,14 +56,15 @@ class Loop:
         elif self.ranks.is_first:
             refuse_other_algorithm(self.folder, self.settings.section)
         state, total = self.state, self._total_steps()
+        if checkpoint and state.step >= total:
+            log.info("step %d is at or past the run's limit, so nothing is trained; raise it to go on", state.step)
         self.algorithm.start(list(self.order.sizes(total)))
         if checkpoint:
             self.checkpoints.load(checkpoint, state, self.algorithm.engines)
 
         with ExitStack() as stack:
             if self.ranks.is_first:
-                text = yaml.safe_dump(state.settings, sort_keys=False, allow_unicode=True)
-                (self.folder / "config.yaml").write_text(text, encoding="utf-8")
+                write_settings(self.folder, state.settings)
                 self.logs = open_logs(self.folder, state.step + 1 if checkpoint else 0, self.settings)
             for each in self.logs:
                 stack.callback(each.close)

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from datetime import timedelta
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Column
 
 from nemo_aligner.console import log
 from nemo_aligner.losses.base import Metrics
@@ -24,7 +25,11 @@ _SHOWN = {
 def progress(name: str, first: int, total: int, visible: bool) -> Iterator[Callable[[int, Metrics], None]]:
     """Yields the function to call after each step."""
     console = Console(stderr=True)
-    columns = TextColumn(name), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
+    columns = (
+        TextColumn(name + " {task.completed}/{task.total}"),
+        BarColumn(bar_width=12),
+        TextColumn("{task.description}", table_column=Column(no_wrap=False)),
+    )
     bar = Progress(*columns, console=console, redirect_stdout=False, disable=not (visible and console.is_terminal))
     task = bar.add_task("", total=total, completed=first)
     started = time.monotonic()

@@ -84,7 +84,9 @@ def save_pieces(folder: Path, pieces: Iterable[Piece], ranks: Group) -> None:
         error: BaseException = next(iter(failure.failures.values()))[0]
         while not isinstance(error, OSError) and error.__context__:  # torch.save wraps the system's error
             error = error.__context__
-        raise error if isinstance(error, OSError) else OSError(str(error).splitlines()[0]) from None
+        if "unexpected pos" in str(error):  # all that is left of that error once it has crossed between ranks
+            error = OSError("a write was cut short, as on a full disk")
+        raise (error if isinstance(error, OSError) else OSError(str(error).splitlines()[0])) from None
 
 
 def load_pieces(folder: Path, pieces: Iterable[Piece]) -> None:
