@@ -4,6 +4,7 @@ The vocabulary is walked in tiles with a running log-sum-exp. A fixed number of 
 pass, which recomputes the rest.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,13 +28,21 @@ class VocabularyShard:
     """The fp32 buffer that takes the weight's gradient."""
 
 
-def _tiles(shard: VocabularyShard, targets: int) -> list[slice]:
-    width = max(TILE_LOGITS[shard.weight.device.type] // targets // 64, 1) * 64
-    return [slice(start, start + width) for start in range(0, len(shard.weight), width)]
+def _tiles(shard: VocabularyShard, targets: int, buffers: int) -> Iterator[tuple[slice, Tensor]]:
+    """Each tile's rows of the weight, with fp32 buffers of its logits' shape.
+
+    All tiles use the same memory. Allocated anew, they fragment the heap until it is as large as the full logits.
+    """
+    vocabulary = len(shard.weight)
+    width = min(max(TILE_LOGITS[shard.weight.device.type] // targets // 64, 1) * 64, vocabulary)
+    scratch = torch.empty(buffers, targets * width, device=shard.weight.device)
+    for start in range(0, vocabulary, width):
+        columns = min(width, vocabulary - start)
+        yield slice(start, start + columns), scratch[:, : targets * columns].unflatten(1, (targets, columns))
 
 
-def _logits(hidden: Tensor, weight: Tensor, temperature: float) -> Tensor:
-    logits = (hidden @ weight.T).float()
+def _logits(hidden: Tensor, weight: Tensor, temperature: float, out: Tensor) -> Tensor:
+    logits = torch.mm(hidden, weight.T, out=out) if hidden.dtype == out.dtype else out.copy_(hidden @ weight.T)
     return logits if temperature == 1 else logits.div_(temperature)
 
 
@@ -59,18 +68,18 @@ class _Head(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         stats, kept = [], []
         room = KEPT_LOGITS if ctx.needs_input_grad[0] else 0
-        for tile in _tiles(shard, len(hidden)):
-            logits = _logits(hidden, shard.weight[tile], temperature)
+        for tile, (logits, shifted, weights) in _tiles(shard, len(hidden), buffers=3):
+            room -= logits.numel()
+            if room >= 0:
+                kept.append(logits := torch.empty_like(logits))
+            _logits(hidden, shard.weight[tile], temperature, out=logits)
             columns, inside = _locate(tokens, shard.start + tile.start, logits.shape[1])
             picked = (logits.gather(1, columns) * inside).squeeze(1)
             peak = logits.amax(1)
-            shifted = logits - peak[:, None]
-            weights = shifted.exp() if with_entropy else shifted.exp_()
+            torch.sub(logits, peak[:, None], out=shifted)
+            weights = torch.exp(shifted, out=weights) if with_entropy else shifted.exp_()
             moment = shifted.mul_(weights).sum(1) if with_entropy else torch.zeros_like(peak)
             stats.append(torch.stack([peak, weights.sum(1), moment, picked]))
-            room -= logits.numel()
-            if room >= 0:
-                kept.append(logits)
         peak, total, moment, picked = _combine(shard.group.gather(_combine(torch.stack(stats))[None]))
         log_total = total.log()
         entropy = log_total - moment / total
@@ -85,15 +94,16 @@ class _Head(torch.autograd.Function):
         shard, temperature = ctx.shard, ctx.temperature
         pull = (torch.zeros_like(peak) if logprob_grad is None else logprob_grad)[:, None] / temperature
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
-        for tile in _tiles(shard, len(hidden)):
+        for tile, (logits, spare) in _tiles(shard, len(hidden), buffers=2):
             weight = shard.weight[tile]
-            logits = ctx.kept.pop(0) if ctx.kept else _logits(hidden, weight, temperature)
+            logits = ctx.kept.pop(0) if ctx.kept else _logits(hidden, weight, temperature, out=logits)
             logprobs = logits.sub_(peak[:, None]).sub_(log_total[:, None])
             # d logprob / d z = onehot - p, and d entropy / d z = -p (log p + entropy).
-            push = pull
+            push = -pull
             if entropy_grad is not None:
-                push = (logprobs + entropy[:, None]).mul_(entropy_grad[:, None] / temperature).add_(pull)
-            grad = logprobs.exp_().mul_(-push)
+                push = torch.add(logprobs, entropy[:, None], out=spare)
+                push.mul_(-entropy_grad[:, None] / temperature).sub_(pull)
+            grad = logprobs.exp_().mul_(push)
             columns, inside = _locate(tokens, shard.start + tile.start, len(weight))
             grad = grad.scatter_add_(1, columns, pull * inside).to(hidden.dtype)
             add_outer_product(hidden_grad, grad.T, weight)
