@@ -6,26 +6,44 @@ from typing import TYPE_CHECKING, Any
 from nemo_aligner.errors import AlignerError, InputError
 
 if TYPE_CHECKING:
+    from nemo_aligner.algorithms.distill import DistillationTrainer
+    from nemo_aligner.algorithms.dpo import DPOTrainer
+    from nemo_aligner.algorithms.kto import KTOTrainer
     from nemo_aligner.algorithms.ppo import PPOTrainer
     from nemo_aligner.algorithms.rm import RewardModelTrainer
     from nemo_aligner.algorithms.sft import SFTTrainer
+    from nemo_aligner.algorithms.spin import SPINTrainer
+    from nemo_aligner.algorithms.steerlm2 import SteerLM2Trainer
     from nemo_aligner.inference import generate, score
+    from nemo_aligner.losses.preference import Pairs
     from nemo_aligner.training.loop import Result
 
 __version__ = "0.1.0"
 __all__ = [
     "AlignerError",
+    "DPOTrainer",
+    "DistillationTrainer",
     "InputError",
+    "KTOTrainer",
     "PPOTrainer",
+    "Pairs",
     "Result",
     "RewardModelTrainer",
     "SFTTrainer",
+    "SPINTrainer",
+    "SteerLM2Trainer",
     "generate",
     "score",
 ]
 
 # Imported on first use, so that `nemo-aligner --help` does not wait for torch.
 _MODULES = {
+    "DPOTrainer": "algorithms.dpo",
+    "DistillationTrainer": "algorithms.distill",
+    "KTOTrainer": "algorithms.kto",
+    "SPINTrainer": "algorithms.spin",
+    "SteerLM2Trainer": "algorithms.steerlm2",
+    "Pairs": "losses.preference",
     "PPOTrainer": "algorithms.ppo",
     "RewardModelTrainer": "algorithms.rm",
     "SFTTrainer": "algorithms.sft",

@@ -1,6 +1,7 @@
 """Progress and warnings, on standard error."""
 
 import logging
+import os
 import sys
 
 log = logging.getLogger("nemo_aligner")
@@ -12,6 +13,11 @@ class _StandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def is_first_process() -> bool:
+    """False on all but the first of a launcher's ranks. It holds before they have joined up."""
+    return os.environ.get("RANK", "0") == "0"
 
 
 def speak(enabled: bool) -> None:

@@ -71,7 +71,7 @@ def test_any_row_is_read_or_refused_with_its_place(fields):
         (b'{"prompt": "caf\xe9", "completion": "b"}', "not UTF-8"),
         (b'{"prompt": "a", "completion": null}', "'completion' must be text"),
         (b'{"prompt": "\\ud83d", "completion": "b"}', "surrogate"),
-        (b'{"prompt": "a"}', "SFT needs an answer"),
+        (b'{"prompt": "a"}', "an answer is needed"),
         (b'{"query": "a"}', r"no known layout has the fields \['query'\]"),
         (b'{"messages": [{"role": "bot", "content": "a"}]}', "the role 'bot'"),
         (b'{"conversations": [{"from": "Customer", "value": "a"}]}', "set 'mask'"),

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import TypeVar
 
@@ -11,7 +11,7 @@ import torch
 from pydantic import NonNegativeInt, PositiveInt
 
 from nemo_aligner.batch.outputs import Needs, Outputs
-from nemo_aligner.batch.sample import Ints, Sample
+from nemo_aligner.batch.sample import Sample
 from nemo_aligner.config.settings import Settings
 from nemo_aligner.console import log
 from nemo_aligner.data.encoder import Context
@@ -24,11 +24,8 @@ from nemo_aligner.losses.base import Loss, Metrics
 from nemo_aligner.rewards.base import PendingScores, Response, Reward, RewardSettings, Standardization
 from nemo_aligner.rewards.function import FunctionReward
 from nemo_aligner.rewards.resolve import open_reward
-from nemo_aligner.rollout.base import Completion, Request
-from nemo_aligner.rollout.decoding import StopRule
-from nemo_aligner.rollout.local import LocalSampler
+from nemo_aligner.rollout.base import Completion
 from nemo_aligner.rollout.settings import GenerationSettings
-from nemo_aligner.seeds import derive_seed
 from nemo_aligner.training.algorithm import Algorithm, Example, Report
 from nemo_aligner.training.settings import LoopSettings, RunSettings
 
@@ -74,7 +71,6 @@ C = TypeVar("C", bound=OnlineSettings)
 @dataclass(frozen=True, eq=False)
 class Prompt:
     record: Record
-    tokens: Ints
     context: Context
 
 
@@ -104,9 +100,10 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
                 f"model.{settings.section}.length_params.max_length={self.max_new_tokens} leaves no room for a prompt "
                 f"in {self.sequence_length} tokens; lower it, or raise model.encoder_seq_length"
             )
-        if settings.model.hidden_dropout or settings.model.attention_dropout or settings.model.ffn_dropout:
+        model = settings.model
+        if model.hidden_dropout or model.attention_dropout or model.ffn_dropout or model.peft.dropout:
             raise InputError(
-                "dropout would make the trained policy differ from the sampled one; set model.*_dropout to 0"
+                "dropout would make the trained policy differ from the sampled one; set each *_dropout to 0"
             )
         self._lengths = self.length_rule(reserved=self.max_new_tokens)
         self.datasets = self.splits.prepare(self._prompt)
@@ -114,8 +111,8 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
         self._warned: set[str] = set()
 
     def _prompt(self, record: Record) -> Prompt:
-        context = self.encoder.prompt(record).also_ending_on(self.settings.rollout.sampling_params.end_strings)
-        return Prompt(record, self._lengths.fit(record, context.ids, keep_end=True), context)
+        context = self.encoder.prompt(record)
+        return Prompt(record, replace(context, ids=self._lengths.fit(record, context.ids, keep_end=True).tolist()))
 
     @property
     def batch_size(self) -> int:
@@ -124,10 +121,9 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
     def start_policy(self, updates: int, with_reference: bool, reward_layout: LayoutSettings) -> None:
         model, rollout = self.settings.model, self.settings.rollout
         self.reward.start(self.world, reward_layout, self.dtype)
-        self.policy = self.add_engine("model", self.source, model, updates)
-        self.reference = self.add_engine("reference", self.source, model, None) if with_reference else None
-        stop = StopRule(self.encoder.tokenizer, self.encoder.stop_ids, rollout.length_params.min_length)
-        self.sampler = LocalSampler(self.policy, self.world, model, rollout, stop, self.settings.loop.trt_llm.reshard)
+        self.policy = self.add_engine("model", self.start_model, model, updates)
+        self.reference = self.add_reference() if with_reference else None
+        self.responder = self.responder_for(self.policy, rollout, self.settings.loop.trt_llm.reshard)
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
@@ -137,17 +133,12 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
 
     def roll_out(self, prompts: Sequence[Prompt], *occasion: int | str) -> Rollout:
         """One response to each entry of `prompts`, seeded by the occasion and the entry's place."""
-        seeds = (derive_seed(self.settings.model.seed, *occasion, index) for index in range(len(prompts)))
-        requests = [
-            Request(prompt.tokens, seed, self.max_new_tokens, prompt.context.end_strings)
-            for prompt, seed in zip(prompts, seeds, strict=True)
-        ]
         with self.timed("generate"):
-            self.sampler.sync()
-            completions = self.sampler.generate(requests)
+            generated = self.responder.respond([prompt.context for prompt in prompts], self.seeds(*occasion))
+        completions = [completion for completion, _ in generated]
         responses = [
-            Response(prompt.record, self.encoder.response(prompt.context, ids), ids)
-            for prompt, ids in zip(prompts, (each.tokens.tolist() for each in completions), strict=True)
+            Response(prompt.record, text, completion.tokens.tolist())
+            for prompt, (completion, text) in zip(prompts, generated, strict=True)
         ]
         return Rollout(completions, [each.sample() for each in completions], responses, self.reward.submit(responses))
 

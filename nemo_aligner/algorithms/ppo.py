@@ -17,6 +17,7 @@ from nemo_aligner.console import log
 from nemo_aligner.losses.advantages import generalised_advantages, normalise
 from nemo_aligner.losses.base import Metrics
 from nemo_aligner.losses.ppo import ClippedPolicyLoss, ClippedValueLoss, PolicySample, ValueSample, ValueScale
+from nemo_aligner.models.lora import adapt
 from nemo_aligner.models.source import ModelSource
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.rewards.model import ModelReward
@@ -43,7 +44,8 @@ class PPO(OnlineAlgorithm[PPOSettings]):
         super().__init__(settings, world, given)
         critic, actor = settings.critic, settings.model.ppo
         self.prepare(critic.reward_standardization, critic.regression.attribute_weights)
-        self.critic_source, self.value_scale = self._choose_critic()
+        source, self.value_scale = self._choose_critic()
+        self.critic_source = adapt(source, critic.peft, settings.model.seed, "critic")
         critic.check(self.critic_source.spec, world.group.size, "critic")
         self.actor_loss = ClippedPolicyLoss(actor.ratio_eps, actor.entropy_bonus, self.needs.temperature)
         self.critic_loss = ClippedValueLoss(critic.loss_clip_val, self.value_scale)

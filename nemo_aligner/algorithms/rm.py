@@ -1,7 +1,6 @@
 """Reward models: from preference pairs, or by regression on labels."""
 
 from functools import partial
-from itertools import count
 from typing import Any, Literal
 
 import numpy as np
@@ -18,7 +17,8 @@ from nemo_aligner.models.hub import ModelFiles
 from nemo_aligner.models.source import ModelSource
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.rewards.model import CARD_KEY, RewardCard, choose_pad_token, pooled_positions
-from nemo_aligner.training.algorithm import Given, OfflineAlgorithm
+from nemo_aligner.training.algorithm import Given
+from nemo_aligner.training.offline import OfflineAlgorithm, flatten
 from nemo_aligner.training.settings import LoopSettings, ModelSettings, RunSettings, TrainerSettings
 from nemo_aligner.training.trainer import Trainer
 
@@ -65,7 +65,7 @@ class RewardModelling(OfflineAlgorithm[RMSettings]):
 
     def __init__(self, settings: RMSettings, world: World, given: Given) -> None:
         super().__init__(settings, world, given)
-        self._lengths, self._pair_ids = self.length_rule(), count()
+        self._lengths = self.length_rule()
         head, first = settings.model.regression, self.splits.records["train"][0]
         labelled = "label" in first.row.fields and first.rejected is None
         kind = settings.model.reward_model_type or ("regression" if labelled else "binary_ranking")
@@ -118,9 +118,8 @@ class RewardModelling(OfflineAlgorithm[RMSettings]):
 
     def _pair(self, record: Record) -> list[RankedSample]:
         margin = abs(numbers(record.row, "margin")[0]) if self.objective in ("margin_bt", "scaled_bt") else 0.0
-        pair = next(self._pair_ids)
-        chosen = RankedSample(**self._encode(record, record.answer), pair=pair, chosen=True, margin=margin)
-        rejected = RankedSample(**self._encode(record, record.rejected), pair=pair, chosen=False, margin=margin)
+        chosen = RankedSample(**self._encode(record, record.answer), pair=0, chosen=True, margin=margin)
+        rejected = RankedSample(**self._encode(record, record.rejected), pair=0, chosen=False, margin=margin)
         if np.array_equal(chosen.tokens, rejected.tokens):
             raise Unusable(f"whose two sides are the same in their first {self.sequence_length} tokens")
         return [chosen, rejected]
@@ -137,6 +136,16 @@ class RewardModelling(OfflineAlgorithm[RMSettings]):
             raise Unusable("with every label masked")
         return [LabelledSample(**self._encode(record, record.answer), labels=present)]
 
+    def _untrained_attributes(self) -> list[int]:
+        if (
+            self.objective != "regression"
+            or self.settings.model.regression.merge_attributes
+            or self.source.head_seed is None
+        ):
+            return []
+        columns = zip(*(sample.labels for sample in flatten(self.datasets["train"].items)), strict=True)
+        return [index for index, labels in enumerate(columns) if all(label is None for label in labels)]
+
     def prepare_export(self) -> dict[str, Any]:
         model, tokenizer = self.settings.model, self.encoder.tokenizer
         tokenizer.pad_token = choose_pad_token(self.encoder)
@@ -144,6 +153,7 @@ class RewardModelling(OfflineAlgorithm[RMSettings]):
             regression=self.objective == "regression",
             use_avg_pool=model.use_avg_pool,
             attribute_weights=self.weights,
+            untrained_attributes=self._untrained_attributes(),
             text=TextSettings(**{name: getattr(model.data, name) for name in TextSettings.model_fields}),
         )
         return {"pad_token_id": tokenizer.pad_token_id, CARD_KEY: card.model_dump(mode="json")}

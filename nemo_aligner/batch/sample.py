@@ -1,11 +1,13 @@
 """One token sequence, and where the model's outputs are wanted in it."""
 
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int32]
+S = TypeVar("S", bound="Sample")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -22,6 +24,23 @@ class Sample:
     def inputs(self) -> Ints:
         """The tokens that have to go through the model: nothing after the last source matters."""
         return self.tokens[: self.sources[-1] + 1]
+
+    @property
+    def prompt(self) -> Ints:
+        return self.tokens[: self.sources[0] + 1]
+
+    @property
+    def answer(self) -> Ints:
+        """From the first target to the last."""
+        return self.tokens[self.sources[0] + 1 : self.sources[-1] + 2]
+
+    def extended(self, kind: type[S], **fields: Any) -> S:
+        """The same tokens and sources, as a subclass with these fields."""
+        return kind(tokens=self.tokens, sources=self.sources, **fields)
+
+
+def continued(prompt: Ints, answer: Ints) -> Sample:
+    return Sample(tokens=np.concatenate([prompt, answer]), sources=ints(np.arange(len(answer)) + len(prompt) - 1))
 
 
 def ints(values: object) -> Ints:

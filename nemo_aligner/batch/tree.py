@@ -38,14 +38,18 @@ class MicroBatch:
     """The token that follows each source, or -1 at the end of a sample."""
 
 
-def pack(samples: Sequence[Sample], share: bool, device: torch.device) -> MicroBatch:
-    """Lay the samples out so that, with `share`, a prefix common to several appears once."""
+def pack(samples: Sequence[Sample], share: bool, device: torch.device, whole: bool = False) -> MicroBatch:
+    """Lay the samples out so that, with `share`, a prefix common to several appears once.
+
+    With `whole`, the tokens after a sample's last source are laid out too.
+    """
+    laid_out = [sample.tokens if whole else sample.inputs for sample in samples]
     tokens, positions, key_rows, queries = [], [], [], []
     paths = [np.arange(0)] * len(samples)
     previous, path, rows = ints([]), np.arange(0), 0
     # In sorted order, the longest prefix that a sample shares with any earlier one is shared with its neighbour.
-    for index in sorted(range(len(samples)), key=lambda i: samples[i].inputs.tobytes()):
-        inputs = samples[index].inputs
+    for index in sorted(range(len(samples)), key=lambda i: laid_out[i].tobytes()):
+        inputs = laid_out[index]
         shared = common_prefix(previous, inputs) if share else 0
         fresh = len(inputs) - shared
         paths[index] = path = np.concatenate([path[:shared], np.arange(rows, rows + fresh)])

@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import importlib
 import json
 import os
 import sys
@@ -14,6 +15,7 @@ import nemo_aligner
 from nemo_aligner.cli.parser import COMMANDS, FLAGS, parse
 from nemo_aligner.config.load import find_config, read_config
 from nemo_aligner.config.overrides import literal, parse_override
+from nemo_aligner.console import is_first_process
 from nemo_aligner.errors import AlignerError
 
 # A launcher ends all ranks when one exits. The others wait this long for rank 0 to report a shared error.
@@ -48,33 +50,31 @@ def _run(options: argparse.Namespace) -> None:
     for flag, value in options.changes:
         overrides.append(literal(FLAGS[flag].key, value) if flag in FLAGS else parse_override(value))
 
-    if trainer := COMMANDS[options.command].trainer:
-        result = getattr(nemo_aligner, trainer)(overrides=overrides).fit()
-        if _is_first_rank():
-            model = result.model and str(result.model)
-            _print_line({"out": str(result.out), "model": model, "step": result.step, **_headline(result.metrics)})
-    else:
-        from nemo_aligner import inference
-        from nemo_aligner.data.files import read_rows
+    command = COMMANDS[options.command]
+    if command.tool:
+        tool(command.tool).run(overrides)
+        return
+    result = getattr(nemo_aligner, str(command.trainer))(overrides=overrides).fit()
+    if is_first_process():
+        model = result.model and str(result.model)
+        print(
+            json.dumps({"out": str(result.out), "model": model, "step": result.step, **_headline(result.metrics)}),
+            flush=True,
+        )
 
-        inference.run(options.command, read_rows(options.input), overrides, emit=_print_line)
+
+def tool(path: str) -> Any:
+    module, _, name = path.partition(".")
+    return getattr(importlib.import_module(f"nemo_aligner.inference.{module}"), name)
 
 
 def _headline(metrics: dict[str, float]) -> dict[str, float]:
-    names = ("train/loss", "rollout/rewards", "val/loss", "val/acc", "val/rewards")
+    names = ("train/loss", "rollout/rewards", "val/loss", "val/acc", "val/rewards", "val/distance")
     return {name: metrics[name] for name in names if name in metrics}
 
 
-def _print_line(line: dict[str, Any]) -> None:
-    print(json.dumps(line), flush=True)
-
-
-def _is_first_rank() -> bool:
-    return os.environ.get("RANK", "0") == "0"
-
-
 def _fail(message: str, status: int) -> int:
-    if not _is_first_rank() and status != 130:
+    if not is_first_process() and status != 130:
         time.sleep(_REPORT_GRACE_SECONDS)
     print(f"error: {message}", file=sys.stderr)
     return status

@@ -1,6 +1,7 @@
 """The command line. Nothing heavy is imported here."""
 
 import argparse
+import sys
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ class Command(NamedTuple):
     flags: tuple[str, ...]
     trainer: str | None = None
     """Its name in the public API."""
+    tool: str | None = None
+    """Or else its module in `nemo_aligner.inference`, and its name there."""
 
 
 FLAGS = {
@@ -27,15 +30,42 @@ FLAGS = {
     "--out": Flag("exp_manager.explicit_log_dir", "DIR", "the run's folder; repeating the command resumes the run"),
     "--devices": Flag("trainer.devices", "N", "local ranks to start, on GPUs or else on the CPU"),
     "--reward": Flag("reward.source", "SPEC", "a reward model, a Transformers classifier, or file.py:function"),
+    "--teacher": Flag("teacher.restore_from_path", "NAME_OR_DIR", "the teacher, unless the rows hold its logits"),
+    "--input": Flag("input_path", "FILE", "rows, as JSON Lines or a JSON array"),
+    "--output": Flag("output_path", "FILE", "where the lines go; by default, to standard output"),
+    "--attributes": Flag("model.inference.attributes", "LABEL", "SteerLM values, such as helpfulness:4,verbosity:0"),
+    "--base": Flag("steerlm2.base_model", "NAME_OR_DIR", "the unconditioned model; by default, --model"),
 }
 
 _TRAINING = ("--model", "--train", "--val", "--out", "--devices")
+_FILES = ("--input", "--output")
+_INFERENCE = ("--model", *_FILES, "--devices")
 COMMANDS = {
     "sft": Command("fine-tune on answers", _TRAINING, "SFTTrainer"),
     "rm": Command("train a reward model on preferences or labels", _TRAINING, "RewardModelTrainer"),
+    "dpo": Command("train on preference pairs, with DPO, IPO or RPO", _TRAINING, "DPOTrainer"),
+    "kto": Command("train on answers that are each marked good or bad", _TRAINING, "KTOTrainer"),
+    "spin": Command("prefer the data's answers to the model's own", _TRAINING, "SPINTrainer"),
+    "steerlm2": Command("train on the rows of `steerlm sample`", _TRAINING, "SteerLM2Trainer"),
+    "distill": Command("match a teacher's token probabilities", (*_TRAINING, "--teacher"), "DistillationTrainer"),
     "ppo": Command("optimise a policy against a reward", (*_TRAINING, "--reward"), "PPOTrainer"),
-    "generate": Command("print a JSON line per row, with its prompt and response", ("--model", "--devices")),
-    "score": Command("print a JSON line per row, with the reward that --model gives it", ("--model", "--devices")),
+    "generate": Command(
+        "print a JSON line per row, with its prompt and response",
+        (*_INFERENCE, "--attributes"),
+        tool="generation.GENERATE",
+    ),
+    "score": Command(
+        "print a JSON line per row, with the reward that --model gives it", _INFERENCE, tool="scoring.SCORE"
+    ),
+    "topk": Command("write a teacher's likeliest tokens, as rows for `distill`", _INFERENCE, tool="topk.TOPK"),
+    "steerlm regression": Command("turn ratings into rows for `rm`", _FILES, tool="steerlm.REGRESSION"),
+    "steerlm chat": Command("turn ratings into labelled dialogues for `sft`", _FILES, tool="steerlm.CHAT"),
+    "steerlm annotate": Command("label dialogues with an attribute model", _INFERENCE, tool="steerlm.ANNOTATE"),
+    "steerlm sample": Command(
+        "sample and score responses, as rows for `steerlm2`",
+        (*_INFERENCE, "--reward", "--base", "--attributes"),
+        tool="steerlm2.SAMPLE",
+    ),
 }
 
 _EPILOG = (
@@ -59,8 +89,6 @@ def build_parser() -> argparse.ArgumentParser:
         sub.set_defaults(changes=[])
         for flag in command.flags:
             sub.add_argument(flag, action=_InOrder, metavar=FLAGS[flag].metavar, help=FLAGS[flag].help)
-        if not command.trainer:
-            sub.add_argument("--input", required=True, metavar="FILE", help="rows, as JSON Lines or a JSON array")
         sub.add_argument("--config-path", default=".", metavar="DIR", help="the folder of --config-name")
         sub.add_argument("--config-name", metavar="NAME", help="a YAML recipe, applied before flags and overrides")
         sub.add_argument("--override", action=_InOrder, help=argparse.SUPPRESS)
@@ -73,6 +101,17 @@ def build_parser() -> argparse.ArgumentParser:
 
 def parse(arguments: list[str]) -> argparse.Namespace:
     """argparse loses the order between positionals and flags, so each override is given a flag of its own."""
+    if " ".join(arguments[:2]) in COMMANDS:
+        arguments = [" ".join(arguments[:2]), *arguments[2:]]
+    elif arguments and (group := [name for name in COMMANDS if name.startswith(f"{arguments[0]} ")]):
+        steps = "".join(f"  nemo-aligner {name:20}{COMMANDS[name].help}\n" for name in group)
+        asked = arguments[1:2] in (["-h"], ["--help"])
+        print(
+            f"{'' if asked else 'error: '}{arguments[0]} has these commands:\n{steps}",
+            end="",
+            file=sys.stdout if asked else sys.stderr,
+        )
+        sys.exit(0 if asked else 2)
     marked = arguments[:1]
     for previous, argument in pairwise(arguments):
         is_value = previous.startswith("--") and "=" not in previous

@@ -10,7 +10,8 @@ model:
     sched:
       name: CosineAnnealing
 
-# The critic follows the policy's layout, batch size and kind of optimiser. Its learning rate is its own, and constant.
+# The critic follows the policy's layout, batch size, LoRA and kind of optimiser. Its learning rate is its own, and
+# constant.
 critic:
   engine: ${model.engine}
   tensor_model_parallel_size: ${model.tensor_model_parallel_size}
@@ -25,6 +26,12 @@ critic:
   optim:
     name: ${model.optim.name}
     lr: 1.0e-5
+  peft:
+    peft_scheme: ${model.peft.peft_scheme}
+    lora_tuning:
+      target_modules: ${model.peft.lora_tuning.target_modules}
+      adapter_dim: ${model.peft.lora_tuning.adapter_dim}
+      alpha: ${model.peft.lora_tuning.alpha}
 
 exp_manager:
   checkpoint_callback_params:

@@ -1,6 +1,7 @@
 """NeMo-Aligner's keys that have another name here, no effect, or no counterpart."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from nemo_aligner.errors import InputError
@@ -20,6 +21,8 @@ _ALIASES = {
     r"model\.(loss_func|loss_mask_val)": r"model.regression.\1",
     r"model\.(reward_standardization\.\w+)": r"critic.\1",
     r"model\.ppo\.(forward_micro_batch_size)": r"model.\1",
+    r"model\.(?:dpo|kto|spin)\.log_prob_(forward_micro_batch_size)": r"model.\1",
+    r"model\.moe_aux_loss_coeff": "model.router_aux_loss_coef",
 }
 
 # Internals of Megatron, Lightning, Apex, Transformer Engine and TensorRT-LLM, and keys that nothing ever read.
@@ -34,11 +37,14 @@ _NO_EFFECT = (
     r"model\.(answer_only_loss|forward_mbs|enable_nge|overwrite_base_config\..+)",
     r"(model|critic)\.(force_head_dtype|output_sequence|share_embeddings_and_output_weights)",
     r"critic\.(seed|encoder_seq_length|reward_model_type|regression\.(num_attributes|merge_attributes))",
-    r"(model|model\.ppo|critic)\.(offload_adam_states|combine_rm_and_critic_server)",
+    r"(model|model\.(ppo|spin)|critic)\.(offload_adam_states|combine_rm_and_critic_server)",
     r"model\.ppo\.val_rollout_micro_batch_size",
     r"(model|critic)\.optim\.(bucket_cap_mb|overlap_grad_sync|contiguous_grad_buffer)",
     r"model\.\w+\.sampling_params\.(all_probs|compute_logprob)",
     r"model\.data\.(chat|num_workers|skip_warmup|dataloader_type|index_mapping_dir|shuffle_documents)",
+    r"model\.data\.(pad_length_to_multiple_of|n_examples_per_chunk(\.\w+)?|\w+_ds\.packed_sequence)",
+    r"model\.(dpo\.average_log_probs|inference\.strategy(\..+)?)",
+    r"data\.(chat|num_workers|sample|data\.\w+)",
     r"model\.data\.(eod_mask_loss|reset_position_ids|reset_attention_mask)",
     r"model\.data\.\w+_ds\.(memmap_workers|index_mapping_dir|hf_dataset|output_original_text|shuffle)",
     r"model\.data\.\w+_ds\.(pad_to_max_length|truncation_field|truncation_method)",
@@ -49,22 +55,25 @@ _NO_EFFECT = (
 # Pattern -> the values that ask for nothing, and what to say about any other.
 _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     r".*\.add_EOS": ((), "this key was removed; train the reward model with model.data.append_eod instead"),
-    r"model\.peft\.peft_scheme": (("none", None), "LoRA is not supported yet"),
-    r"model\.data\.data_impl": (("jsonl", "json"), "only JSON and JSON Lines files are read"),
+    r"model\.peft\.lora_tuning\.(weight_tying|position_embedding_strategy)": (
+        (False, None),
+        "each layer has its own adapters",
+    ),
+    r"model\.peft\.restore_from_ckpt\.\w+": ((None,), "give a PEFT folder as model.peft.restore_from_path"),
+    r"model\.data\.data_impl": (("jsonl", "json", "packed_jsonl", "chunked_jsonl"), "convert the data to JSON Lines"),
     r"model\.data\.splits_string": ((None,), "give the validation rows in a file of their own, with --val"),
     r"model\.data\.sample": ((False,), "set trainer.max_steps; the data repeats until it is reached"),
     r"model\.data\.apply_ftfy": ((False,), "repair the text before training"),
     r"model\.data\.\w+_ds\.add_sep": ((False,), "put the separator in model.data.prompt_template"),
-    r"model\.data\.\w+_ds\.packed_sequence": ((False,), "give the unpacked rows; they are packed as they train"),
     r"trainer\.\w+\.trt_llm\.enable": ((False,), "TensorRT-LLM is not supported yet; the built-in engine generates"),
     r"remote_critic_rm\..+": ((), "servers are not supported yet; give the reward model with --reward"),
     r".*\.save_nemo_on_train_end": ((False,), ".nemo export is not supported yet; model/ holds the result"),
 }
 
 
-def alias_of(key: str) -> str | None:
+def alias_of(key: str, own: Iterable[tuple[str, str]] = ()) -> str | None:
     """Our name for one of upstream's keys."""
-    return next((m.expand(new) for old, new in _ALIASES.items() if (m := re.fullmatch(old, key))), None)
+    return next((m.expand(new) for old, new in (*own, *_ALIASES.items()) if (m := re.fullmatch(old, key))), None)
 
 
 def has_no_effect(key: str, value: Any) -> bool:

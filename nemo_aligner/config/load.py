@@ -1,9 +1,9 @@
 """Layers of configuration, merged in order: the schema's defaults, a base config, a recipe, overrides."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import yaml
 from omegaconf import OmegaConf
@@ -11,7 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from nemo_aligner.config import legacy
 from nemo_aligner.config.overrides import Override
-from nemo_aligner.config.settings import S, Settings, fields, leaves, unknown_key, validate
+from nemo_aligner.config.settings import CommandSettings, Settings, fields, leaves, unknown_key, validate
 from nemo_aligner.console import log
 from nemo_aligner.errors import InputError
 
@@ -19,6 +19,7 @@ BASE_CONFIGS = Path(__file__).parent.parent / "conf"
 _RESOLVERS = {"multiply": operator.mul, "int_div": operator.floordiv, "subtract": operator.sub}
 
 Tree = dict[str, Any]
+C = TypeVar("C", bound=CommandSettings)
 
 
 def read_config(path: Path) -> list[Override]:
@@ -42,21 +43,25 @@ def find_config(name: str, folder: Path, but: Path | None = None) -> Path:
     raise InputError(f"there is no config {folder / file}; check --config-path and --config-name")
 
 
-def load_settings(schema: type[S], base: str | None, overrides: Sequence[Override]) -> S:
-    known = dict(fields(schema))
+def load_settings(schema: type[C], overrides: Sequence[Override]) -> C:
+    known, base = dict(fields(schema)), schema.base_config
+
+    def alias_of(key: str) -> str | None:
+        return None if key in known else legacy.alias_of(key, schema.aliases)
+
     tree = schema.model_construct().model_dump(mode="json")
     for override in read_config(find_config(base, BASE_CONFIGS)) if base else ():
-        _apply(tree, override, known, {})
+        _apply(tree, override, known, {}, alias_of)
     defaults = dict(leaves(tree))
     for override in overrides:
-        if override.delete and override.key not in known and not _is_legacy(override.key):
+        if override.delete and override.key not in known and not (alias_of(override.key) or _is_legacy(override.key)):
             raise unknown_key(override.key, schema)
-        _apply(tree, override, known, defaults)
+        _apply(tree, override, known, defaults, alias_of)
 
     cleaned: Tree = {}
     ignored = []
     for key, value in leaves(_resolve(tree)):
-        if key not in known and legacy.alias_of(key):
+        if alias_of(key):
             continue
         if key not in known and legacy.has_no_effect(key, value):
             ignored.append(key)
@@ -70,12 +75,18 @@ def load_settings(schema: type[S], base: str | None, overrides: Sequence[Overrid
 
 def _is_legacy(key: str) -> bool:
     try:
-        return bool(legacy.alias_of(key)) or legacy.has_no_effect(key, None)
+        return legacy.has_no_effect(key, None)
     except InputError:
         return True  # deleting an unsupported key asks for nothing
 
 
-def _apply(tree: Tree, override: Override, known: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+def _apply(
+    tree: Tree,
+    override: Override,
+    known: Mapping[str, Any],
+    defaults: Mapping[str, Any],
+    alias_of: Callable[[str], str | None],
+) -> None:
     """Deleting a key restores its default. So does deleting a section, unless the section is optional."""
     for key, value in leaves({override.key: None if override.delete else override.value}):
         if value is None and key in known and isinstance(known[key].default, Settings):
@@ -84,7 +95,7 @@ def _apply(tree: Tree, override: Override, known: Mapping[str, Any], defaults: M
                     _assign(tree, name, defaults[name])
             continue
         # An alias is written under both names until interpolations, which may use either, are resolved.
-        alias = None if key in known else legacy.alias_of(key)
+        alias = alias_of(key)
         for name in (key, alias) if alias and value != f"${{{alias}}}" else (key,):
             if override.delete and name in defaults:
                 _assign(tree, name, defaults[name])

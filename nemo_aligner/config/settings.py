@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar, get_args
+from typing import Any, ClassVar, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -21,6 +21,15 @@ class Settings(BaseModel):
         protected_namespaces=(),
         defer_build=True,
     )
+
+
+class CommandSettings(Settings):
+    """All of one command's configuration."""
+
+    base_config: ClassVar[str | None] = None
+    """A file in the package's `conf/` with the command's own defaults."""
+    aliases: ClassVar[tuple[tuple[str, str], ...]] = ()
+    """Other names for its keys, besides those in `legacy.py`: a pattern, and our key."""
 
 
 S = TypeVar("S", bound=Settings)

@@ -3,15 +3,16 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from nemo_aligner.batch.sample import Ints, ints
 from nemo_aligner.console import log
-from nemo_aligner.data.files import given_rows, read_rows
+from nemo_aligner.data.blend import Share, weights_and_files
+from nemo_aligner.data.files import chunk_files, given_rows, read_rows
 from nemo_aligner.data.layouts import Layouts
-from nemo_aligner.data.records import Record
+from nemo_aligner.data.records import Record, Row
 from nemo_aligner.data.settings import DataSettings
 from nemo_aligner.errors import InputError
 
@@ -28,6 +29,8 @@ class Dataset(Generic[Item]):
     items: Sequence[Item]
     fingerprint: str
     """Of the rows that were kept, in their order."""
+    shares: Sequence[Share] = ()
+    """In a blend, each file's items and weight."""
 
 
 class Splits:
@@ -35,44 +38,78 @@ class Splits:
 
     def __init__(self, settings: DataSettings, given: Mapping[str, Rows]) -> None:
         layouts = Layouts(settings)
-        self.records: dict[str, list[Record]] = {}
-        self._sources: dict[str, str] = {}
+        self._sources: dict[str, list[_Source]] = {}
         for split in sorted({*settings.data_prefix, *given} - {"test"}):
-            files = settings.data_prefix.get(split, [])
-            rows = given_rows(given[split], split) if split in given else (row for f in files for row in read_rows(f))
-            self._sources[split] = f"the {split} rows" if split in given else ", ".join(files)
-            self.records[split] = [layouts.read(row) for row in rows]
-            if not self.records[split]:
-                raise InputError(f"there are no rows in {self._sources[split]}")
-        if "train" not in self.records:
+            weights, files = weights_and_files(settings.data_prefix.get(split, []))
+            chunks = settings.n_chunks.get(split) if isinstance(settings.n_chunks, dict) else settings.n_chunks
+            named: list[tuple[str, Iterator[Row], float | None]]
+            if split in given:
+                named = [(f"the {split} rows", given_rows(given[split], split), None)]
+            elif weights and split == "train":
+                named = [(file, _read([file], chunks), weight) for file, weight in zip(files, weights, strict=True)]
+            else:
+                named = [(", ".join(files), _read(files, chunks), None)]
+            self._sources[split] = [
+                _Source(name, list(map(layouts.read, rows)), weight) for name, rows, weight in named
+            ]
+            if empty := [source.name for source in self._sources[split] if not source.records]:
+                raise InputError(f"there are no rows in {empty[0]}")
+        if "train" not in self._sources:
             raise InputError("no training data was given; pass --train FILE")
+        self.records = {
+            split: [r for each in sources for r in each.records] for split, sources in self._sources.items()
+        }
 
     def prepare(
         self,
         convert: Callable[[Record], Item],
         regroup: Callable[[list[Record]], Iterable[Record]] = lambda records: records,
     ) -> dict[str, Dataset[Item]]:
-        return {split: self._prepare(split, list(regroup(rows)), convert) for split, rows in self.records.items()}
+        datasets = {}
+        for split, sources in self._sources.items():
+            items: list[Item] = []
+            digest, shares = hashlib.sha256(), []
+            for source in sources:
+                kept = usable(split, source.name, list(regroup(source.records)), convert)
+                for record, item in kept:
+                    items.append(item)
+                    digest.update(json.dumps(dict(record.row.fields), sort_keys=True, default=str).encode())
+                if source.weight:
+                    shares.append(Share(len(kept), source.weight))
+                    digest.update(repr(shares[-1]).encode())
+            datasets[split] = Dataset(items, digest.hexdigest(), shares)
+        return datasets
 
-    def _prepare(self, split: str, records: list[Record], convert: Callable[[Record], Item]) -> Dataset[Item]:
-        items, digest = [], hashlib.sha256()
-        dropped: dict[str, list[str]] = {}
-        for record in records:
-            try:
-                items.append(convert(record))
-                digest.update(json.dumps(dict(record.row.fields), sort_keys=True, default=str).encode())
-            except Unusable as unusable:
-                dropped.setdefault(str(unusable), []).append(record.row.where)
-        reasons = [f"{len(places)} {reason}; the first is {places[0]}" for reason, places in dropped.items()]
-        if not items:
-            raise InputError(f"no row of {self._sources[split]} is usable: {'. '.join(reasons)}")
-        layouts = ", ".join(Counter(record.layout for record in records))
-        log.info(
-            "%s: %d of %d rows from %s, read as %s", split, len(items), len(records), self._sources[split], layouts
-        )
-        for reason in reasons:
-            log.warning("%s: dropped %s", split, reason)
-        return Dataset(items, digest.hexdigest())
+
+class _Source(NamedTuple):
+    name: str
+    records: list[Record]
+    weight: float | None
+
+
+def _read(files: Sequence[str], chunks: int | None) -> Iterator[Row]:
+    return (row for pattern in files for file in chunk_files(pattern, chunks) for row in read_rows(file))
+
+
+def usable(
+    split: str, name: str, records: Sequence[Record], convert: Callable[[Record], Item]
+) -> list[tuple[Record, Item]]:
+    """The records that convert, with their items. The others are counted and reported."""
+    kept = []
+    dropped: dict[str, list[str]] = {}
+    for record in records:
+        try:
+            kept.append((record, convert(record)))
+        except Unusable as unusable:
+            dropped.setdefault(str(unusable), []).append(record.row.where)
+    reasons = [f"{len(places)} {reason}; the first is {places[0]}" for reason, places in dropped.items()]
+    if not kept:
+        raise InputError(f"no row of {name} is usable: {'. '.join(reasons) or 'there are none'}")
+    layouts = ", ".join(Counter(record.layout for record in records))
+    log.info("%s: %d of %d rows from %s, read as %s", split, len(kept), len(records), name, layouts)
+    for reason in reasons:
+        log.warning("%s: dropped %s", split, reason)
+    return kept
 
 
 class LengthRule:
@@ -101,6 +138,12 @@ class LengthRule:
 
 
 def check_vocabulary(record: Record, ids: Sequence[int], vocab_size: int) -> None:
+    if min(ids) < 0:
+        raise record.row.error(f"{min(ids)} is not a token id")
+    if max(ids) >= vocab_size and record.tokenized:
+        raise record.row.error(
+            f"it holds the id {max(ids)}, but the model has {vocab_size}: it is from another vocabulary"
+        )
     if max(ids) >= vocab_size:
         raise record.row.error(
             f"the tokenizer gives the id {max(ids)}, but the model has {vocab_size} embeddings; resize them to match"

@@ -8,6 +8,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from nemo_aligner.config.settings import validate
 from nemo_aligner.console import log
 from nemo_aligner.data import nemo_chat
 from nemo_aligner.data.chat_template import PLAIN_TEMPLATE, ChatTemplate
@@ -15,6 +16,8 @@ from nemo_aligner.data.records import Answer, Messages, NemoChat, Record, Span, 
 from nemo_aligner.data.settings import ChatTokens, TextSettings
 from nemo_aligner.data.tokens import decode, decode_after, encode, encode_spans
 from nemo_aligner.errors import InputError
+
+_SAVED_TOKENS = "nemo_chat_template"
 
 
 @dataclass(frozen=True)
@@ -51,14 +54,20 @@ class Encoder:
         elif self.tokenizer.chat_template:
             source = self.tokenizer.get_chat_template()
         else:
-            source = self.tokenizer.chat_template = start + nemo_chat.jinja_template(self._nemo_tokens)
+            source = self.tokenizer.chat_template = start + nemo_chat.jinja_template(self.chat_tokens)
         template = ChatTemplate(self.tokenizer, source, self.settings.template_date)
         self._add_stops(template.stop_ids, template.end_strings)
         return template
 
     @cached_property
-    def _nemo_tokens(self) -> ChatTokens:
-        tokens = self.settings.chat_prompt_tokens
+    def chat_tokens(self) -> ChatTokens:
+        """Those of NeMo's template. The tokenizer is saved with them, and its own replace the default ones."""
+        tokens, saved = self.settings.chat_prompt_tokens, self.tokenizer.init_kwargs.get(_SAVED_TOKENS)
+        if saved and tokens == ChatTokens():
+            tokens = validate(ChatTokens, saved)
+        elif saved and saved != tokens.model_dump():
+            log.warning("model.data.chat_prompt_tokens are not those that the model was trained with: %s", saved)
+        self.tokenizer.init_kwargs[_SAVED_TOKENS] = tokens.model_dump()
         for name, token in (("system_turn_start", tokens.system_turn_start), ("turn_start", tokens.turn_start)):
             if token not in decode(self.tokenizer, encode(self.tokenizer, token)):
                 raise InputError(
@@ -76,6 +85,7 @@ class Encoder:
 
     def dialogue(self, record: Record, answer: Answer | None = None) -> Messages | None:
         """The prompt and `answer` as messages, if the record is to be templated."""
+        record.require_text()
         if isinstance(record.prompt, NemoChat):
             return None
         if isinstance(record.prompt, str) and not record.instruction:
@@ -86,7 +96,7 @@ class Encoder:
 
     def prompt(self, record: Record) -> Context:
         if isinstance(record.prompt, NemoChat):
-            tokens = self._nemo_tokens
+            tokens = self.chat_tokens
             ids = self._raw(nemo_chat.prompt(record.prompt, tokens))
             return Context(ids, (tokens.turn_start,), padding=tokens.end_of_turn)
         if messages := self.dialogue(record):
@@ -96,12 +106,15 @@ class Encoder:
             return Context(ids, template.end_strings, template.opening, template.padding)
         return Context(self._raw(str(record.prompt or "")))
 
-    def supervised(self, record: Record, answer: Answer | None) -> tuple[list[int], list[bool]]:
+    def supervised(
+        self, record: Record, answer: Answer | None, add_eos: bool | None = None
+    ) -> tuple[list[int], list[bool]]:
         """Ids, and which of them are trained."""
+        add_eos = self.settings.add_eos if add_eos is None else add_eos
         if isinstance(record.prompt, NemoChat):
-            return self._raw_spans(nemo_chat.spans(record.prompt, self._nemo_tokens), end=False)
+            return self._raw_spans(nemo_chat.spans(record.prompt, self.chat_tokens), end=False)
         if isinstance(record.prompt, str) and answer is None:
-            return self._raw_spans([Span(record.prompt, trained=record.whole)], self.settings.add_eos)
+            return self._raw_spans([Span(record.prompt, trained=record.whole)], add_eos)
         if (messages := self.dialogue(record, answer)) is not None:
             first_trained = 0 if record.whole else len(self.dialogue(record) or ())
             with self._templating(record):
@@ -113,12 +126,13 @@ class Encoder:
                     "%s: the chat template %s; give the tokenizer one made for training", record.row.where, flaw
                 )
             return encode_spans(self.tokenizer, spans)
-        return self._raw_spans([Span(str(record.prompt)), Span(str(answer), trained=True)], self.settings.add_eos)
+        return self._raw_spans([Span(str(record.prompt)), Span(str(answer), trained=True)], add_eos)
 
     def scored(self, record: Record, answer: Answer | None) -> list[int]:
         """The ids that a reward model reads: those that Transformers gives the whole text."""
+        record.require_text()
         if isinstance(record.prompt, NemoChat):
-            tokens = self._nemo_tokens
+            tokens = self.chat_tokens
             if answer is None:
                 return self._raw("".join(span.text for span in nemo_chat.spans(record.prompt, tokens)))
             return self._raw(

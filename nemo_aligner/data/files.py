@@ -1,21 +1,14 @@
 """Reading rows, each with the place that an error message should point to."""
 
+import itertools
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from nemo_aligner.data.pretokenized import read_packs
+from nemo_aligner.data.records import Row
 from nemo_aligner.errors import InputError
-
-
-@dataclass(frozen=True)
-class Row:
-    fields: Mapping[str, Any]
-    where: str
-
-    def error(self, problem: str) -> InputError:
-        return InputError(f"{self.where}: {problem}")
 
 
 def _row(value: Any, where: str) -> Row:
@@ -29,12 +22,20 @@ def given_rows(values: Iterable[Any], name: str) -> Iterator[Row]:
         yield _row(value, f"the {name} rows, row {number}")
 
 
-def read_rows(name: str) -> Iterator[Row]:
-    """JSON Lines or a JSON array, in UTF-8. A byte-order mark, CRLF and blank lines make no difference."""
+def read_rows(name: str, cut_off_end: bool = False) -> Iterator[Row]:
+    """JSON Lines or a JSON array, in UTF-8. A byte-order mark, CRLF and blank lines make no difference.
+
+    A `.npy` file of packs is known by its first bytes. With `cut_off_end`, half a last line is passed over.
+    """
     try:
         with Path(name).expanduser().open("rb") as file:
+            if file.peek(6).startswith(b"\x93NUMPY"):
+                yield from read_packs(file, name)
+                return
             started = False
             for number, line in enumerate(file, 1):
+                if cut_off_end and is_cut_off(line):
+                    return
                 text = _decode(line, name, number).strip()
                 if text and not started and text.startswith("["):
                     array = _parse(_decode(line + file.read(), name, number), name, number)
@@ -46,6 +47,25 @@ def read_rows(name: str) -> Iterator[Row]:
         raise InputError(f"the data file {name} does not exist") from None
     except OSError as error:
         raise InputError(f"cannot read the data file {name}: {error.strerror}") from None
+
+
+def is_cut_off(line: bytes) -> bool:
+    """Whether this is the start of a row, as a killed writer leaves it."""
+    try:
+        return not line.endswith(b"\n") and line.startswith(b"{") and not json.loads(line)
+    except ValueError:
+        return True
+
+
+def chunk_files(pattern: str, count: int | None) -> list[str]:
+    """`CHUNK_ID` in a path stands for 0, 1 and so on: `count` files, or as many as there are."""
+    if "CHUNK_ID" not in pattern:
+        return [pattern]
+    names = (pattern.replace("CHUNK_ID", str(number)) for number in itertools.count())
+    found = (
+        itertools.islice(names, count) if count else itertools.takewhile(lambda n: Path(n).expanduser().exists(), names)
+    )
+    return list(found) or [pattern.replace("CHUNK_ID", "0")]
 
 
 def _decode(data: bytes, name: str, line: int) -> str:

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from nemo_aligner.data.files import Row
-from nemo_aligner.data.records import Answer, Messages, NemoChat, Record, Turn, as_messages
+from nemo_aligner.data import pretokenized
+from nemo_aligner.data.records import Answer, Messages, NemoChat, Record, Row, Turn, as_messages
 from nemo_aligner.data.settings import DataSettings
 from nemo_aligner.errors import InputError
 
@@ -62,16 +62,38 @@ def _dialogue(row: Row, layout: str, messages: Messages) -> Record:
     return Record(row, layout, messages, whole=True)
 
 
-def _conversations(row: Row) -> Record:
-    turns = tuple(
+def _turns(row: Row, key: str) -> tuple[Turn, ...]:
+    return tuple(
         Turn(
             _string(row, turn.get("from"), f"'from' of turn {number}"),
             _string(row, turn.get("value"), f"'value' of turn {number}"),
             None if turn.get("label") is None else _string(row, turn["label"], f"'label' of turn {number}"),
         )
-        for number, turn in enumerate(_objects(row, "conversations"), 1)
+        for number, turn in enumerate(_objects(row, key), 1)
     )
-    system = _field(row, "system", "")
+
+
+def responses(row: Row) -> list[tuple[str, Row]]:
+    """The text of each response in a SteerLM 2.0 row, and its fields."""
+    if "responses" not in row.fields:
+        raise row.error("the row has no 'responses'; write SteerLM 2.0 rows with `nemo-aligner steerlm sample`")
+    items = enumerate(zip(_turns(row, "responses"), _objects(row, "responses"), strict=True), 1)
+    return [(turn.text, Row(fields, f"{row.where}, response {number}")) for number, (turn, fields) in items]
+
+
+def _labelled_prompt(row: Row) -> Record:
+    """A SteerLM 2.0 row, as a dialogue whose last answer has its label but no text yet."""
+    turns = _turns(row, "prompt_turns")
+    speakers = {turn.speaker for turn in _turns(row, "responses")} if row.fields.get("responses") else {"Assistant"}
+    if len(turns) % 2 == 0 or len(speakers) > 1 or turns[-1].speaker in speakers:
+        raise row.error("'prompt_turns' must be an odd number of turns, and one other speaker must give all responses")
+    answer = Turn(speakers.pop(), "", _field(row, "label"))
+    chat = NemoChat(_field(row, "system", ""), turns[-1].speaker, "VALUE_TO_TEXT", (*turns, answer))
+    return Record(row, "SteerLM 2.0", chat, whole=True)
+
+
+def _conversations(row: Row) -> Record:
+    turns, system = _turns(row, "conversations"), _field(row, "system", "")
     if row.fields.get("mask") is None and all(turn.speaker in _SHAREGPT_ROLES for turn in turns):
         messages = [{"role": _SHAREGPT_ROLES[turn.speaker], "content": turn.text} for turn in turns]
         return _dialogue(row, "ShareGPT", as_messages(system or None, "system") + messages)
@@ -115,11 +137,20 @@ class Layouts:
         self._context = template.removesuffix(f"{{{self._label}}}")
         if self._context == template:
             raise InputError(f"model.data.prompt_template must end with the label's placeholder, {{{self._label}}}")
+        self._mask_marks = settings.packed_mask_marks
         self._inputs = set(_PLACEHOLDER.findall(self._context))
         self._is_users_own = template != DataSettings().prompt_template
 
     def read(self, row: Row) -> Record:
         fields = row.fields.keys()
+        if "seq_start_id" in fields:
+            return pretokenized.packed_sft(row, self._mask_marks)
+        if "seq_boundaries" in fields:
+            return pretokenized.packed_pairs(row)
+        if "topk_logits" in fields:
+            return pretokenized.stored_logits(row)
+        if "prompt_turns" in fields:
+            return _labelled_prompt(row)
         fits_template = self._inputs <= fields and (bool(self._inputs) or self._label in fields)
         if fits_template and self._is_users_own:
             return self._nemo_sft(row)

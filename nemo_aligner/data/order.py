@@ -1,10 +1,11 @@
 """Which rows each step trains on."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
 
+from nemo_aligner.data.blend import Share, blended_epoch
 from nemo_aligner.errors import InputError
 from nemo_aligner.seeds import permutation
 
@@ -25,9 +26,17 @@ def rows_within(rows: int, batch_size: int, limit: int | float, drop_last: bool)
 
 
 class DataOrder:
-    def __init__(self, rows: int, batch_size: int, limit: int | float, drop_last: bool, seed: int | None) -> None:
+    def __init__(
+        self,
+        rows: int,
+        batch_size: int,
+        limit: int | float,
+        drop_last: bool,
+        seed: int | None,
+        shares: Sequence[Share] = (),
+    ) -> None:
         """Without a `seed`, every epoch follows the file."""
-        self._rows, self._batch_size, self._seed = rows, batch_size, seed
+        self._rows, self._batch_size, self._seed, self._shares = rows, batch_size, seed, shares
         self._per_epoch = rows_within(rows, batch_size, limit, drop_last)
         if not self._per_epoch:
             raise InputError(
@@ -40,11 +49,16 @@ class DataOrder:
         """Without end: each batch's row indices, and the position after it."""
         epoch, row = start.epoch, start.row
         while True:
-            order = range(self._rows) if self._seed is None else permutation(self._rows, self._seed, "epoch", epoch)
+            order = self._epoch(epoch)
             for first in range(row, self._per_epoch, self._batch_size):
                 end = min(first + self._batch_size, self._per_epoch)
                 yield list(order[first:end]), Position(epoch, end) if end < self._per_epoch else Position(epoch + 1)
             epoch, row = epoch + 1, 0
+
+    def _epoch(self, epoch: int) -> Sequence[int]:
+        if self._shares:
+            return blended_epoch(self._shares, epoch, self._seed)
+        return range(self._rows) if self._seed is None else permutation(self._rows, self._seed, "epoch", epoch)
 
     def steps_left(self, position: Position, epochs: int) -> int:
         in_this_epoch = math.ceil(max(self._per_epoch - position.row, 0) / self._batch_size)

@@ -1,12 +1,26 @@
-"""NeMo's reward-model files, where a pair is two adjacent rows, and their labels."""
+"""Rows' labels and preferences, and NeMo's reward-model files, where a pair is two adjacent rows."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from nemo_aligner.data.files import Row
-from nemo_aligner.data.records import Record
+from nemo_aligner.data.records import Record, Row
+
+_GOOD = ("chosen", "true", "1", "1.0", "good", "desirable")
+_BAD = ("rejected", "false", "0", "0.0", "bad", "undesirable")
+
+
+def is_good(row: Row) -> bool:
+    key = next((key for key in ("preference", "label", "kto_tag") if key in row.fields), None)
+    if key is None:
+        raise row.error(f"a 'label' of true or false is needed, but the row has only the fields {list(row.fields)}")
+    value = str(row.fields[key]).strip().lower()
+    if value not in _GOOD + _BAD:
+        raise row.error(
+            f"'{key}' is {row.fields[key]!r:.60}, which is neither good (true, chosen) nor bad (false, rejected)"
+        )
+    return value in _GOOD
 
 
 def numbers(row: Row, key: str) -> list[float]:

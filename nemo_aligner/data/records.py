@@ -1,12 +1,24 @@
 """A row, whatever its layout, as a prompt and what follows it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from nemo_aligner.data.files import Row
+import numpy as np
+
+from nemo_aligner.errors import InputError
 
 Messages = list[dict[str, Any]]
 Answer = str | Messages
+
+
+@dataclass(frozen=True)
+class Row:
+    fields: Mapping[str, Any]
+    where: str
+
+    def error(self, problem: str) -> InputError:
+        return InputError(f"{self.where}: {problem}")
 
 
 class Span(NamedTuple):
@@ -30,6 +42,22 @@ class NemoChat:
     turns: tuple[Turn, ...]
 
 
+class TeacherLogits(NamedTuple):
+    """`[trained tokens, k]` each."""
+
+    ids: np.ndarray
+    logits: np.ndarray
+
+
+@dataclass(frozen=True)
+class Tokenized:
+    ids: list[int]
+    trained: list[bool]
+    reward: float | None = None
+    """Set on the sides of a pair, of which the chosen one comes first."""
+    teacher: TeacherLogits | None = None
+
+
 @dataclass(frozen=True)
 class Record:
     row: Row
@@ -42,6 +70,12 @@ class Record:
     """The row does not mark off a prompt: all of its text, or each of its assistant turns, is trained."""
     instruction: bool = False
     """The prompt is a user's message, even though it is a string."""
+    tokenized: tuple[Tokenized, ...] = ()
+    """The sequences of a row that holds ids in place of text."""
+
+    def require_text(self) -> None:
+        if self.tokenized:
+            raise self.row.error(f"text is needed here, but the file holds token ids ({self.layout})")
 
 
 def as_messages(text: Answer | None, role: str) -> Messages:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import PositiveInt, field_validator
 
 from nemo_aligner.config.settings import Settings
+from nemo_aligner.data.blend import weights_and_files
 
 
 class ChatTokens(Settings):
@@ -29,9 +30,9 @@ class TextSettings(Settings):
     add_bos: bool | None = None
     """Start raw text with the start token. Unset: if the tokenizer does so itself. It is never doubled."""
     add_eos: bool = True
-    """End a raw answer with the end token, in SFT."""
+    """End a raw answer with the end token."""
     append_eod: bool = False
-    """End raw text with the end token before a reward model scores it."""
+    """Add the end token to raw text that a reward model scores, and to the answers of NeMo's DPO and KTO rows."""
     template_date: date = date(2024, 7, 26)
     """The date in Llama 3's chat templates. It is fixed, so that a run resumed tomorrow sees the same tokens."""
     chat_prompt_tokens: ChatTokens = ChatTokens()
@@ -39,7 +40,12 @@ class TextSettings(Settings):
 
 class DataSettings(TextSettings):
     data_prefix: dict[str, list[str]] = {}  # noqa: RUF012
-    """Files by split: `train` (`--train`), `validation` (`--val`) and further sets named `validation*`."""
+    """Files by split: `train` (`--train`), `validation` (`--val`) and further sets named `validation*`.
+    `[0.3,a.jsonl,0.7,b.jsonl]` blends the training files by weight."""
+    n_chunks: PositiveInt | dict[str, PositiveInt] | None = None
+    """How many files `CHUNK_ID` in a path stands for, in all splits or by split. Unset: as many as there are."""
+    packed_mask_marks: Literal["auto", "targets", "inputs"] = "auto"
+    """A packed SFT file's `loss_mask` marks the trained tokens, or those before them. `auto` looks at its ends."""
     prompt_template: str = "{input} {output}"
     """Joins the fields of NeMo's SFT rows. The label's placeholder comes last."""
     label_key: str = "output"
@@ -67,6 +73,6 @@ class DataSettings(TextSettings):
         for name, paths in files.items():
             if name not in ("train", "test") and not name.startswith("validation"):
                 raise ValueError(f"'{name}' is not a split; use train, validation or a name that starts with it")
-            if isinstance(paths, list) and any(isinstance(path, int | float) for path in paths):
-                raise ValueError("weighted blends are not supported yet; list the files alone")
+            if isinstance(paths, list):
+                weights_and_files(paths)
         return files

@@ -1,13 +1,14 @@
 """The interface between algorithms and whatever runs a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from nemo_aligner.batch.outputs import Needs, Outputs, S
+from nemo_aligner.batch.sample import Sample
 from nemo_aligner.engine.schedule import Schedule
 from nemo_aligner.engine.settings import EngineSettings
 from nemo_aligner.losses.base import Loss, Metrics
@@ -60,18 +61,30 @@ class Engine(ABC):
 
     @abstractmethod
     def state(self) -> list[Piece]:
-        """This rank's pieces of the weights and optimiser state. Fill them, then call `restored`, to load."""
+        """This rank's pieces of the weights that can change, and of the optimiser.
+
+        Fill them, then call `restored`, to load.
+        """
 
     @abstractmethod
     def restored(self) -> None: ...
 
     @abstractmethod
     def export_weights(self, master: bool = False) -> Iterator[tuple[str, Tensor]]:
-        """Whole tensors, one at a time: the weights that it computes with, or their fp32 masters."""
+        """The trained tensors, whole and one at a time: as it computes with them, or their fp32 masters."""
+
+    @abstractmethod
+    def import_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Give a frozen engine the weights that another exports."""
 
     def shared_decoder(self) -> Decoder | None:
         """A decoder on the engine's own storage, which a sampler can use without a copy."""
         return None
+
+    def logprobs(self, samples: Sequence[Sample]) -> list[float]:
+        """Of each sample's targets together."""
+        outputs = self.forward(samples)
+        return outputs.sample_sums(outputs.values).tolist()
 
     def update(self, samples: Sequence[S], loss: Loss[S]) -> Metrics:
         return {**self.forward_backward(samples, loss), **self.step()}

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nemo_aligner.models.decoder import Decoder
-from nemo_aligner.models.layers import Weight
+from nemo_aligner.models.weights import Weight
 from nemo_aligner.parallel.pieces import Piece, pieces_of
 
 _ROW = 256
@@ -18,6 +18,7 @@ class Bucket:
     def __init__(self, model: Decoder, weights: Sequence[Weight]) -> None:
         self.mesh, first = model.mesh, weights[0]
         self.decays, self.replicated, self.tied = first.ndim > 1, first.replicated, first.tied
+        self.inside = first.inside
         self.is_copy = model.is_copy(first)
         self.parts = [part for weight in weights for part in weight.parts]
 
@@ -38,7 +39,7 @@ class Bucket:
     def reduce(self, sequence_parallel: bool) -> None:
         """Leave the whole job's gradient for this rank's slice in `master_grad`."""
         self.mesh.dp.sum_scatter(self.grads, out=self.master_grad)
-        if self.replicated and sequence_parallel:
+        if self.replicated and (sequence_parallel or self.inside):
             self.mesh.tp.sum_(self.master_grad)
         if self.tied:
             self.mesh.ends.sum_(self.master_grad)
@@ -62,7 +63,9 @@ class Bucket:
 def make_buckets(model: Decoder) -> list[Bucket]:
     alike: dict[tuple[object, ...], list[Weight]] = {}
     for weight in model.weights():
-        alike.setdefault((weight.dtype, weight.ndim > 1, weight.replicated, weight.tied), []).append(weight)
+        if weight.trained:
+            kind = weight.dtype, weight.ndim > 1, weight.replicated, weight.replicated and weight.inside, weight.tied
+            alike.setdefault(kind, []).append(weight)
     return [Bucket(model, weights) for weights in alike.values()]
 
 

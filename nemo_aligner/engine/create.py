@@ -1,5 +1,7 @@
 """Choosing the engine and the precision that the settings ask for."""
 
+from collections.abc import Iterable
+
 import torch
 
 from nemo_aligner.engine.base import Engine, Training
@@ -12,9 +14,15 @@ _ENGINES = {"torch": TorchEngine}
 
 
 def create_engine(
-    source: ModelSource, layout: LayoutSettings, world: World, dtype: torch.dtype, training: Training | None = None
+    source: ModelSource,
+    layout: LayoutSettings,
+    world: World,
+    dtype: torch.dtype,
+    training: Training | None = None,
+    peers: Iterable[Engine] = (),
 ) -> Engine:
-    return _ENGINES[layout.engine](source, layout, world, dtype, training)
+    """If one of the `peers` holds the same model frozen under adapters, the new engine may share those weights."""
+    return _ENGINES[layout.engine](source, layout, world, dtype, training, peers)
 
 
 def compute_dtype(precision: str | None, device: torch.device) -> torch.dtype:

@@ -25,7 +25,8 @@ class ShardedOptimizer:
         """Sum the gradients over the job, and return their global norm."""
         for bucket in self.buckets:
             bucket.reduce(self.sequence_parallel)
-        squares = torch.stack([bucket.squared_norm() for bucket in self.buckets]).sum()
+        nothing = torch.zeros((), dtype=torch.float64, device=self.mesh.device)  # a stage may have no adapter
+        squares = torch.stack([nothing, *(bucket.squared_norm() for bucket in self.buckets)]).sum()
         return self.mesh.world.sum_(squares).sqrt().item()
 
     @torch.no_grad()

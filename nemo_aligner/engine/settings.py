@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from nemo_aligner.config.settings import Settings
 from nemo_aligner.errors import InputError
+from nemo_aligner.models.lora import PeftSettings
 from nemo_aligner.models.spec import ModelSpec
 
 Rate = Annotated[float, Field(ge=0, lt=1)]
@@ -87,4 +88,7 @@ class EngineSettings(LayoutSettings):
     """On attention weights."""
     ffn_dropout: Rate = 0.0
     """Inside the MLP."""
+    router_aux_loss_coef: NonNegativeFloat = 0.0
+    """Weight of the load-balancing loss of a mixture of experts. It costs a further forward pass per update."""
     optim: OptimizerSettings = OptimizerSettings()
+    peft: PeftSettings = PeftSettings()

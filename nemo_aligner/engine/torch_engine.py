@@ -1,7 +1,7 @@
 """The PyTorch engine: our decoder, pipeline schedule and sharded optimiser."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,16 +12,17 @@ from torch import Tensor
 from nemo_aligner.batch.outputs import Needs, Outputs, S
 from nemo_aligner.batch.plan import Limits, plan
 from nemo_aligner.batch.tree import pack
+from nemo_aligner.engine.balance import LoadBalance
 from nemo_aligner.engine.base import Counters, Engine, Training
 from nemo_aligner.engine.optimizer import ShardedOptimizer
 from nemo_aligner.engine.settings import LayoutSettings
 from nemo_aligner.kernels.attention import TreeAttention
 from nemo_aligner.losses.base import Loss, Metrics, Objective
-from nemo_aligner.models.block import Dropout, Pass
 from nemo_aligner.models.decoder import Decoder
+from nemo_aligner.models.forward_pass import Dropout, Pass
 from nemo_aligner.models.source import ModelSource
 from nemo_aligner.parallel.mesh import World
-from nemo_aligner.parallel.pieces import Piece, assemble
+from nemo_aligner.parallel.pieces import Piece, assemble, fill
 from nemo_aligner.parallel.pipeline import run_forward, run_one_forward_one_backward
 from nemo_aligner.parallel.region import TensorRegion
 from nemo_aligner.seeds import derive_seed
@@ -38,15 +39,23 @@ class TorchEngine(Engine):
         world: World,
         dtype: torch.dtype,
         training: Training | None = None,
+        peers: Iterable[Engine] = (),
     ) -> None:
         self.source, self.layout, self.dtype, self.training = source, layout, dtype, training
         self.mesh = world.mesh(layout.tensor_model_parallel_size, layout.pipeline_model_parallel_size)
-        self.model = Decoder(source.spec, self.mesh, dtype)
+        self.model = Decoder(source.spec, self.mesh, dtype, self._lender(peers))
         self.optimizer = training and ShardedOptimizer(self.model, training.settings.optim, layout.sequence_parallel)
         self.counters = Counters()
         self._losses: list[float] = []
-        source.load(self.optimizer.masters() if self.optimizer else self.model.pieces())
+        frozen = self.model.pieces(weight for weight in self.model.weights() if weight.sink is None)
+        source.load([*frozen, *(self.optimizer.masters() if self.optimizer else ())])
         self.restored()
+
+    def _lender(self, peers: Iterable[Engine]) -> Decoder | None:
+        if self.training and not self.source.spec.adapters:
+            return None
+        same = (each.shared_decoder() for each in peers if each.source.files is self.source.files)
+        return next((model for model in same if model and model.spec.adapters and model.mesh == self.mesh), None)
 
     def forward(self, samples: Sequence[S], needs: Needs = Needs()) -> Outputs[S]:
         own: list[tuple[list[int], Outputs[S]]] = []
@@ -56,15 +65,25 @@ class TorchEngine(Engine):
             return outputs.values
 
         self._run(samples, needs, keep, train=False)
-        arrays = [entry for indices, outputs in own for entry in zip(indices, *_by_sample(outputs), strict=True)]
-        _, *columns = zip(*sorted(self._collect(arrays)), strict=True)
-        return Outputs(samples, *(torch.from_numpy(np.concatenate(column)) for column in columns))
+        found = dict(
+            self._collect([each for ids, outputs in own for each in zip(ids, _by_sample(outputs), strict=True)])
+        )
+        columns = {name: [found[index][name] for index in range(len(samples))] for name in found[0]}
+        return Outputs(samples, **{name: torch.from_numpy(np.concatenate(each)) for name, each in columns.items()})
 
     def evaluate(self, samples: Sequence[S], loss: Loss[S]) -> Metrics:
         return self._run_loss(samples, loss, train=False)
 
     def forward_backward(self, samples: Sequence[S], loss: Loss[S]) -> Metrics:
-        metrics = self._run_loss(samples, loss, train=True)
+        assert self.training, "this engine is frozen"
+        weight, balance = self.training.settings.router_aux_loss_coef, None
+        if weight and samples and self.source.spec.experts:
+            balance = LoadBalance(self.source.spec.experts, weight, self.mesh)
+            self._run(samples, None, lambda _, outputs: outputs.values, train=False, balance=balance)
+            balance.settle()
+        metrics = self._run_loss(samples, loss, train=True, balance=balance)
+        if balance:
+            metrics |= {"loss": metrics["loss"] + weight * balance.loss, "router_aux_loss": balance.loss}
         if samples:
             self._losses.append(metrics["loss"])
         return metrics
@@ -96,15 +115,22 @@ class TorchEngine(Engine):
             self.optimizer.publish()
 
     def export_weights(self, master: bool = False) -> Iterator[tuple[str, Tensor]]:
-        shapes = self.source.spec.shapes()
+        shapes = self.source.spec.trained_shapes()
         if master and self.optimizer:
             return assemble(self.optimizer.masters(), shapes, self.mesh.world, self.mesh.device)
         return assemble(self.model.pieces(), shapes, self.mesh.replica, self.mesh.device)
 
+    def import_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        assert not self.optimizer, "this engine is trained"
+        fill(self.model.pieces(), weights)
+        self.counters.applied += 1
+
     def shared_decoder(self) -> Decoder:
         return self.model
 
-    def _run_loss(self, samples: Sequence[S], loss: Loss[S], train: bool) -> Metrics:
+    def _run_loss(
+        self, samples: Sequence[S], loss: Loss[S], train: bool, balance: LoadBalance | None = None
+    ) -> Metrics:
         objective = Objective(loss, samples)
         shares = []
 
@@ -113,7 +139,7 @@ class TorchEngine(Engine):
             shares.append(share)
             return total
 
-        self._run(samples, loss.needs, apply_loss, train)
+        self._run(samples, loss.needs, apply_loss, train, balance)
         return objective.metrics(self._collect([{name: x.item() for name, x in share.items()} for share in shares]))
 
     def _collect(self, own: list[Any]) -> list[Any]:
@@ -121,7 +147,15 @@ class TorchEngine(Engine):
         gathered = self.mesh.world.gather_objects(own if self.mesh.replica.is_last else [])
         return [item for items in gathered for item in items]
 
-    def _run(self, samples: Sequence[S], needs: Needs, consume: Consume, train: bool) -> None:
+    def _run(
+        self,
+        samples: Sequence[S],
+        needs: Needs | None,
+        consume: Consume,
+        train: bool,
+        balance: LoadBalance | None = None,
+    ) -> None:
+        """Without `needs`, the head does not run."""
         layout, mesh = self.layout, self.mesh
         limits = Limits(
             tokens=layout.token_budget(mesh.device),
@@ -130,17 +164,19 @@ class TorchEngine(Engine):
             min_micro_batches=2 * mesh.pp.size - 1,
         )
         members = plan(samples, limits, mesh.dp.size)[mesh.dp.rank]
-        batches = [pack([samples[i] for i in indices], limits.share, mesh.device) for indices in members]
+        batches = [
+            pack([samples[i] for i in indices], limits.share, mesh.device, whole=bool(balance)) for indices in members
+        ]
         regions = [TensorRegion(mesh.tp, len(batch.tokens), layout.sequence_parallel) for batch in batches]
 
         def forward_step(index: int, received: Tensor | None) -> Tensor:
             batch = batches[index]
             run = Pass(batch.tokens, batch.positions, TreeAttention(batch.segments), regions[index])
+            run = replace(run, on_routing=balance.hook(batch)) if balance else run
             hidden = self.model(self._for_training(run, index) if train else run, received)
-            if not mesh.pp.is_last:
+            if needs is None or not mesh.pp.is_last:
                 return hidden
-            values, entropy = self.model.head(hidden.index_select(0, batch.sources), batch.targets, needs)
-            return consume(members[index], Outputs(batch.samples, values, entropy))
+            return consume(members[index], self.model.head(hidden.index_select(0, batch.sources), batch, needs))
 
         schedule = run_one_forward_one_backward if train else run_forward
         with torch.set_grad_enabled(train):
@@ -150,11 +186,13 @@ class TorchEngine(Engine):
         assert self.training, "this engine is frozen"
         settings = self.training.settings
         seed = derive_seed(self.training.seed, self.counters.updates, len(self._losses), self.mesh.dp.rank, micro_batch)
-        dropout = Dropout(settings.hidden_dropout, settings.attention_dropout, settings.ffn_dropout, seed)
+        dropout = Dropout(
+            settings.hidden_dropout, settings.attention_dropout, settings.ffn_dropout, settings.peft.dropout, seed
+        )
         return replace(run, dropout=dropout, recompute=settings.activations_checkpoint_granularity)
 
 
-def _by_sample(outputs: Outputs[Any]) -> list[list[np.ndarray]]:
-    """Each output, split by sample. As arrays, since a pickled tensor would carry its whole micro-batch's storage."""
-    present = [tensor for tensor in (outputs.values, outputs.entropy) if tensor is not None]
-    return [[part.numpy() for part in outputs.split(tensor.cpu())] for tensor in present]
+def _by_sample(outputs: Outputs[Any]) -> list[dict[str, np.ndarray]]:
+    """Each sample's outputs. As arrays, since a pickled tensor would carry its whole micro-batch's storage."""
+    split = {name: outputs.split(tensor.cpu()) for name, tensor in outputs.tensors.items()}
+    return [{name: parts[index].numpy() for name, parts in split.items()} for index in range(len(outputs.samples))]

@@ -1,7 +1,8 @@
 """Attention over a packed prefix tree.
 
 Each segment's keys are gathered along its path from the root. What remains is ordinary causal attention with the
-mask aligned to the last key, which is what variable-length flash attention computes.
+mask aligned to the last key, which is what variable-length flash attention computes. A path is in the order of its
+positions, so a sliding window is a band of that mask.
 """
 
 import functools
@@ -22,23 +23,22 @@ class TreeAttention:
 
     def __init__(self, segments: Segments) -> None:
         self.segments = segments
-        self._masks: list[Tensor | None] = []
+        self._masks: dict[int | None, list[Tensor | None]] = {}
         self._bounds: list[Tensor] = []
 
-    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0) -> Tensor:
+    def __call__(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0, window: int | None = None
+    ) -> Tensor:
         fast = q.is_cuda and q.dtype == torch.bfloat16 and not dropout
-        if fast and varlen_agrees(q.device, q.dtype, q.shape[1], k.shape[1], q.shape[2]):
-            return self.varlen(q, k, v)
-        return self.portable(q, k, v, dropout)
+        if fast and varlen_agrees(q.device, q.dtype, q.shape[1], k.shape[1], q.shape[2], bool(window)):
+            return self.varlen(q, k, v, window)
+        return self.portable(q, k, v, dropout, window)
 
-    def portable(self, q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0) -> Tensor:
+    def portable(self, q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0, window: int | None = None) -> Tensor:
         """One fused call per segment, on any device and in any precision."""
         queries, keys = self.segments.queries, self.segments.keys
-        if not self._masks:
-            self._masks = [
-                None if rows == path else q.new_full((rows, path), -torch.inf).triu_(path - rows + 1)
-                for rows, path in zip(queries, keys, strict=True)
-            ]
+        if window not in self._masks:
+            self._masks[window] = [_mask(q, rows, path, window) for rows, path in zip(queries, keys, strict=True)]
         parts = zip(q.split(queries), self._on_paths(k).split(keys), self._on_paths(v).split(keys), strict=True)
         outputs = [
             F.scaled_dot_product_attention(
@@ -50,18 +50,18 @@ class TreeAttention:
                 is_causal=mask is None,
                 enable_gqa=q.shape[1] != k.shape[1],
             )
-            for (qi, ki, vi), mask in zip(parts, self._masks, strict=True)
+            for (qi, ki, vi), mask in zip(parts, self._masks[window], strict=True)
         ]
         return torch.cat([output.squeeze(0).transpose(0, 1) for output in outputs])
 
-    def varlen(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def varlen(self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
         """One call for the whole micro-batch, through PyTorch's built-in flash attention."""
         queries, keys = self.segments.queries, self.segments.keys
         if not self._bounds:
             bounds = [list(accumulate(lengths, initial=0)) for lengths in (queries, keys)]
             self._bounds = list(torch.tensor(bounds, dtype=torch.int32).to(q.device, non_blocking=True))
         k, v = self._on_paths(k), self._on_paths(v)
-        options: dict = {"window_size": (-1, 0)}
+        options: dict = {"window_size": (window - 1 if window else -1, 0)}
         if _takes_grouped_heads():
             options["enable_gqa"] = True
         else:
@@ -75,13 +75,24 @@ class TreeAttention:
         return x if self.segments.key_rows is None else x.index_select(0, self.segments.key_rows)
 
 
+def _mask(like: Tensor, rows: int, path: int, window: int | None) -> Tensor | None:
+    """What to add to a segment's scores, or None if plain causal attention is right."""
+    slides = window is not None and path > window
+    if rows == path and not slides:
+        return None
+    mask = like.new_full((rows, path), -torch.inf).triu_(path - rows + 1)
+    return mask + torch.full_like(mask, -torch.inf).tril_(path - rows - window) if window and slides else mask
+
+
 @functools.cache
 def _takes_grouped_heads() -> bool:
     return "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
 
 
 @functools.cache
-def varlen_agrees(device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, head_dim: int) -> bool:
+def varlen_agrees(
+    device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, head_dim: int, sliding: bool = False
+) -> bool:
     """Check the flash path's outputs and gradients against the portable path, once, on a small branching tree."""
     rows = torch.tensor([*range(9), *range(5), *range(9, 12), *range(12, 18)], device=device)
     attention = TreeAttention(Segments([9, 3, 6], [9, 8, 6], rows))
@@ -94,7 +105,8 @@ def varlen_agrees(device: torch.device, dtype: torch.dtype, heads: int, kv_heads
                 for count in (heads, kv_heads, kv_heads, heads)
             )
             q, k, v = inputs
-            outputs = attention.varlen(q, k, v), attention.portable(q, k, v)
+            window = 4 if sliding else None
+            outputs = attention.varlen(q, k, v, window), attention.portable(q, k, v, window=window)
             got, expected = ((output, *torch.autograd.grad(output, inputs, grad)) for output in outputs)
         torch.testing.assert_close(got, expected, atol=0.1, rtol=0.05)
     except (AssertionError, RuntimeError, TypeError, ValueError) as error:

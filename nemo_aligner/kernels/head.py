@@ -48,17 +48,17 @@ def _logits(hidden: Tensor, weight: Tensor, temperature: float, out: Tensor) -> 
 
 def _locate(tokens: Tensor, first: int, width: int) -> tuple[Tensor, Tensor]:
     """Each token's column in a tile, and whether it is in the tile at all."""
-    columns = tokens[:, None] - first
+    columns = tokens - first
     return columns.clamp(0, width - 1), (columns >= 0) & (columns < width)
 
 
 def _combine(stats: Tensor) -> Tensor:
-    """Merge `[parts, 4, targets]` rows of: peak, sum of exp(z - peak), that sum weighted by z - peak, target logit."""
-    peaks, sums, moments, picked = stats.unbind(1)
+    """Merge `[parts, 3, targets]` rows of: peak, sum of exp(z - peak), and that sum weighted by z - peak."""
+    peaks, sums, moments = stats.unbind(1)
     peak = peaks.amax(0)
     scale = (peaks - peak).exp()
     moment = ((moments + (peaks - peak) * sums) * scale).sum(0)
-    return torch.stack([peak, (sums * scale).sum(0), moment, picked.sum(0)])
+    return torch.stack([peak, (sums * scale).sum(0), moment])
 
 
 class _Head(torch.autograd.Function):
@@ -66,7 +66,7 @@ class _Head(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, shard: VocabularyShard, tokens: Tensor, temperature: float, with_entropy: bool
     ) -> tuple[Tensor, Tensor]:
-        stats, kept = [], []
+        stats, kept, picked = [], [], torch.zeros_like(tokens, dtype=torch.float32)
         room = KEPT_LOGITS if ctx.needs_input_grad[0] else 0
         for tile, (logits, shifted, weights) in _tiles(shard, len(hidden), buffers=3):
             room -= logits.numel()
@@ -74,25 +74,26 @@ class _Head(torch.autograd.Function):
                 kept.append(logits := torch.empty_like(logits))
             _logits(hidden, shard.weight[tile], temperature, out=logits)
             columns, inside = _locate(tokens, shard.start + tile.start, logits.shape[1])
-            picked = (logits.gather(1, columns) * inside).squeeze(1)
+            picked += logits.gather(1, columns) * inside
             peak = logits.amax(1)
             torch.sub(logits, peak[:, None], out=shifted)
             weights = torch.exp(shifted, out=weights) if with_entropy else shifted.exp_()
             moment = shifted.mul_(weights).sum(1) if with_entropy else torch.zeros_like(peak)
-            stats.append(torch.stack([peak, weights.sum(1), moment, picked]))
-        peak, total, moment, picked = _combine(shard.group.gather(_combine(torch.stack(stats))[None]))
+            stats.append(torch.stack([peak, weights.sum(1), moment]))
+        peak, total, moment = _combine(shard.group.gather(_combine(torch.stack(stats))[None]))
         log_total = total.log()
         entropy = log_total - moment / total
         ctx.save_for_backward(hidden, tokens, peak, log_total, entropy)
         ctx.shard, ctx.temperature, ctx.kept = shard, temperature, kept
         ctx.set_materialize_grads(False)
-        return picked - peak - log_total, entropy
+        return shard.group.sum_(picked) - peak[:, None] - log_total[:, None], entropy
 
     @staticmethod
     def backward(ctx: Any, logprob_grad: Tensor | None, entropy_grad: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, tokens, peak, log_total, entropy = ctx.saved_tensors
         shard, temperature = ctx.shard, ctx.temperature
-        pull = (torch.zeros_like(peak) if logprob_grad is None else logprob_grad)[:, None] / temperature
+        pulls = (peak.new_zeros(tokens.shape) if logprob_grad is None else logprob_grad) / temperature
+        pull = pulls.sum(1, keepdim=True)
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
         for tile, (logits, spare) in _tiles(shard, len(hidden), buffers=2):
             weight = shard.weight[tile]
@@ -105,7 +106,7 @@ class _Head(torch.autograd.Function):
                 push.mul_(-entropy_grad[:, None] / temperature).sub_(pull)
             grad = logprobs.exp_().mul_(push)
             columns, inside = _locate(tokens, shard.start + tile.start, len(weight))
-            grad = grad.scatter_add_(1, columns, pull * inside).to(hidden.dtype)
+            grad = grad.scatter_add_(1, columns, pulls * inside).to(hidden.dtype)
             add_outer_product(hidden_grad, grad.T, weight)
             if shard.sink is not None:
                 add_outer_product(shard.sink[tile], grad, hidden)
@@ -115,6 +116,27 @@ class _Head(torch.autograd.Function):
 def target_logprobs(
     hidden: Tensor, shard: VocabularyShard, tokens: Tensor, temperature: float = 1.0, with_entropy: bool = False
 ) -> tuple[Tensor, Tensor | None]:
-    """The gradient of `hidden` is this shard's part; the edge of the tensor-parallel region sums the parts."""
-    logprobs, entropy = _Head.apply(hidden, shard, tokens, temperature, with_entropy)
-    return logprobs, entropy if with_entropy else None
+    """`tokens` is `[targets]`, or `[targets, k]` for several at each.
+
+    The gradient of `hidden` is this shard's part; the edge of the tensor-parallel region sums the parts.
+    """
+    logprobs, entropy = _Head.apply(hidden, shard, tokens.view(len(tokens), -1), temperature, with_entropy)
+    return logprobs.view_as(tokens), entropy if with_entropy else None
+
+
+@torch.no_grad()
+def likeliest_tokens(hidden: Tensor, shard: VocabularyShard, count: int, below: int) -> Tensor:
+    """Each row's `count` likeliest ids under `below`, in descending order."""
+
+    def best(logits: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+        logits, columns = logits.topk(count)
+        return logits, ids.gather(1, columns)
+
+    top = torch.full((len(hidden), count), -torch.inf, device=hidden.device)
+    ids = torch.zeros_like(top, dtype=torch.int64)
+    for tile, (logits,) in _tiles(shard, len(hidden), buffers=1):
+        first = shard.start + tile.start
+        logits = _logits(hidden, shard.weight[tile], 1.0, out=logits)[:, : max(below - first, 0)]
+        in_tile, columns = logits.topk(min(count, logits.shape[1]), sorted=False)
+        top, ids = best(torch.cat([top, in_tile], 1), torch.cat([ids, columns + first], 1))
+    return best(shard.group.gather(top.T).T, shard.group.gather(ids.T).T)[1]

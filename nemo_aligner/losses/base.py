@@ -59,7 +59,8 @@ class Objective(Generic[S]):
         for name, mean in means.items():
             if mean.weight:
                 total = total + mean.weight * shares[name]
-        return total, {name: share.detach() for name, share in {**shares, "loss": total}.items()}
+        defined = {name: share for name, share in shares.items() if self._counts[means[name].per]}
+        return total, {name: share.detach() for name, share in {**defined, "loss": total}.items()}
 
     def metrics(self, shares: Iterable[Metrics]) -> Metrics:
         totals = {"loss": 0.0}

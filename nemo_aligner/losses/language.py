@@ -1,5 +1,8 @@
 """Next-token prediction."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 from nemo_aligner.batch.outputs import Outputs
 from nemo_aligner.batch.sample import Sample
 from nemo_aligner.losses.base import Loss, Mean
@@ -13,3 +16,19 @@ class NextTokenLoss(Loss[Sample]):
         if self.per_sequence:
             return {"loss": Mean(-outputs.sample_means(outputs.values), "samples", weight=1)}
         return {"loss": Mean(-outputs.values, "tokens", weight=1)}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class WeightedSample(Sample):
+    weight: float
+
+
+class WeightedLikelihoodLoss(Loss[WeightedSample]):
+    """The sum of each sample's weight times its negative log-prob. The weights carry any normalisation."""
+
+    def counts(self, samples: Sequence[WeightedSample]) -> dict[str, int]:
+        return {"batch": 1}
+
+    def __call__(self, outputs: Outputs[WeightedSample]) -> dict[str, Mean]:
+        weights = outputs.per_sample(lambda sample: sample.weight)
+        return {"loss": Mean(-weights * outputs.sample_sums(outputs.values), "batch", weight=1)}

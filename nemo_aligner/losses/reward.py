@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -36,7 +37,31 @@ def pair_indices(samples: Sequence[RankedSample]) -> tuple[list[int], list[int]]
     return list(chosen.values()), [rejected[pair] for pair in chosen]
 
 
-class BradleyTerryLoss(Loss[RankedSample]):
+R = TypeVar("R", bound=RankedSample)
+
+
+class RankingLoss(Loss[R]):
+    """A loss that gives chosen and rejected samples a reward, and logs its statistics."""
+
+    def counts(self, samples: Sequence[R]) -> dict[str, int]:
+        chosen = sum(sample.chosen for sample in samples)
+        return {**super().counts(samples), "chosen": chosen, "rejected": len(samples) - chosen}
+
+    def statistics(self, outputs: Outputs[R], rewards: Tensor) -> dict[str, Mean]:
+        chosen = outputs.per_sample(lambda sample: sample.chosen)
+        return {
+            "rewards_chosen_mean": Mean(rewards * chosen, "chosen"),
+            "rewards_rejected_mean": Mean(rewards * (1 - chosen), "rejected"),
+            "rewards_all_mean": Mean(rewards.double(), "samples"),
+            "rewards_all_square": Mean(rewards.double().square(), "samples"),
+        }
+
+    def finish(self, metrics: Metrics) -> Metrics:
+        variance = metrics.pop("rewards_all_square") - metrics["rewards_all_mean"] ** 2
+        return {**metrics, "rewards_all_std": math.sqrt(max(variance, 0.0))}
+
+
+class BradleyTerryLoss(RankingLoss[RankedSample]):
     """-log sigmoid(d), with the pair's margin subtracted from d (`margin_bt`) or scaling the loss (`scaled_bt`)."""
 
     def __init__(self, attribute_weights: Sequence[float] = (1.0,), variant: str = "regular_bt") -> None:
@@ -52,15 +77,8 @@ class BradleyTerryLoss(Loss[RankedSample]):
         return {
             "loss": Mean(losses * margin if self.variant == "scaled_bt" else losses, "pairs", weight=1),
             "acc": Mean((lead > 0).float(), "pairs"),
-            "rewards_chosen_mean": Mean(rewards[chosen], "pairs"),
-            "rewards_rejected_mean": Mean(rewards[rejected], "pairs"),
-            "rewards_all_mean": Mean(rewards.double(), "samples"),
-            "rewards_all_square": Mean(rewards.double().square(), "samples"),
+            **self.statistics(outputs, rewards),
         }
-
-    def finish(self, metrics: Metrics) -> Metrics:
-        variance = metrics.pop("rewards_all_square") - metrics["rewards_all_mean"] ** 2
-        return {**metrics, "rewards_all_std": math.sqrt(max(variance, 0.0))}
 
 
 class RegressionLoss(Loss[LabelledSample]):

@@ -1,33 +1,36 @@
 """This rank's shard of one pipeline stage of a GPT decoder."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from nemo_aligner.models.block import Block, Pass
+from nemo_aligner.models.block import Block
+from nemo_aligner.models.forward_pass import Pass
 from nemo_aligner.models.heads import LanguageHead, ScalarHead
-from nemo_aligner.models.layers import Embedding, Norm, Weight, WeightFactory
+from nemo_aligner.models.layers import Embedding, Norm
 from nemo_aligner.models.rope import Rotation, frequencies
 from nemo_aligner.models.spec import ModelSpec
+from nemo_aligner.models.weights import Weight, WeightFactory
 from nemo_aligner.parallel.mesh import Mesh
 from nemo_aligner.parallel.pieces import Piece, pieces_of
 from nemo_aligner.parallel.region import TensorRegion
 
 
 class Decoder(nn.Module):
-    """Built with uninitialised weights: fill its `pieces`."""
+    """Built with uninitialised weights: fill its `pieces`. It shares the frozen weights of a `lender`, if given one."""
 
-    def __init__(self, spec: ModelSpec, mesh: Mesh, dtype: torch.dtype) -> None:
+    def __init__(self, spec: ModelSpec, mesh: Mesh, dtype: torch.dtype, lender: "Decoder | None" = None) -> None:
         super().__init__()
         self.spec, self.mesh, self.dtype = spec, mesh, dtype
-        make = WeightFactory(spec, mesh, dtype)
+        self._borrowed = {weight for weight in lender.weights() if not weight.trained} if lender else set()
+        make = WeightFactory(spec, mesh, dtype, self._borrowed)
         self.frequencies = None if spec.rope is None else frequencies(spec.rope, spec.head_dim).to(mesh.device)
         if mesh.pp.is_first:
             self.embed = Embedding(make, "embed", spec.vocab_size)
-            self.embed.weight.tied = spec.tied and not spec.scalars and not mesh.pp.is_last
+            self.embed.weight.tied |= spec.tied and not spec.scalars and not mesh.pp.is_last
             self.positions = Embedding(make, "positions", spec.max_positions) if spec.rope is None else None
         self.layers = mesh.pp.share(spec.layers)
         self.blocks = nn.ModuleList(Block(make, layer) for layer in self.layers)
@@ -57,12 +60,13 @@ class Decoder(nn.Module):
         return torch.empty(region.rows, self.spec.hidden_size, dtype=self.dtype, device=self.mesh.device)
 
     def weights(self) -> list[Weight]:
-        return cast(list[Weight], list(self.parameters()))
+        """Its own, without those that it borrows."""
+        return cast(list[Weight], [weight for weight in self.parameters() if weight not in self._borrowed])
 
     def is_copy(self, weight: Weight) -> bool:
         """Whether another rank of this replica answers for the weight."""
         return (weight.replicated and not self.mesh.tp.is_first) or (weight.tied and not self.mesh.pp.is_first)
 
-    def pieces(self) -> Iterator[Piece]:
-        for weight in self.weights():
+    def pieces(self, weights: Iterable[Weight] | None = None) -> Iterator[Piece]:
+        for weight in self.weights() if weights is None else weights:
             yield from pieces_of(weight.parts, weight.data.view(-1), is_copy=self.is_copy(weight))

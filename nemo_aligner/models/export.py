@@ -14,6 +14,11 @@ from nemo_aligner.models.source import ModelSource
 SHARD_BYTES = 5 * 10**9
 
 
+def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    save_file(tensors, path, metadata={"format": "pt"})
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors writes for the owner alone; follow the umask
+
+
 def write_weights(folder: Path, source: ModelSource, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype) -> None:
     """Write a stream of whole tensors, holding one file's worth at a time."""
     files: list[list[str]] = []
@@ -21,7 +26,7 @@ def write_weights(folder: Path, source: ModelSource, weights: Iterable[tuple[str
     size = total = 0
 
     def flush() -> None:
-        save_file(shard, folder / f"{len(files)}.part", metadata={"format": "pt"})
+        save_tensors(shard, folder / f"{len(files)}.part")
         files.append(list(shard))
         shard.clear()
 
@@ -37,8 +42,7 @@ def write_weights(folder: Path, source: ModelSource, weights: Iterable[tuple[str
     weight_map = {}
     for index, names in enumerate(files):
         file = f"model-{index + 1:05}-of-{len(files):05}.safetensors" if len(files) > 1 else "model.safetensors"
-        # safetensors creates files for their owner alone; follow the umask, as the folder did.
-        (folder / f"{index}.part").rename(folder / file).chmod(folder.stat().st_mode & 0o666)
+        (folder / f"{index}.part").rename(folder / file)
         weight_map.update(dict.fromkeys(names, file))
     if len(files) > 1:
         _write_json(

@@ -1,13 +1,16 @@
 """The two heads. Both take final hidden states from inside the tensor-parallel region."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nemo_aligner.batch.outputs import Needs
-from nemo_aligner.kernels.head import VocabularyShard, target_logprobs
+from nemo_aligner.batch.outputs import Likeliest, Needs, Outputs
+from nemo_aligner.batch.tree import MicroBatch
+from nemo_aligner.kernels.head import VocabularyShard, likeliest_tokens, target_logprobs
 from nemo_aligner.kernels.linear import linear
-from nemo_aligner.models.layers import Weight, WeightFactory
+from nemo_aligner.models.weights import Weight, WeightFactory
 from nemo_aligner.parallel.region import TensorRegion
 
 
@@ -22,9 +25,19 @@ class LanguageHead(nn.Module):
             self.weight = make({"embed.weight" if make.spec.tied else "head.weight": self.span})
             self.weight.tied = make.spec.tied
 
-    def forward(self, hidden: Tensor, targets: Tensor, needs: Needs) -> tuple[Tensor, Tensor | None]:
+    def forward(self, hidden: Tensor, batch: MicroBatch, needs: Needs) -> Outputs[Any]:
         shard = VocabularyShard(self.weight, self.span.start, self.group, self.weight.sink)
-        return target_logprobs(hidden, shard, targets, needs.temperature, needs.entropy)
+        if needs.candidates is None:
+            return Outputs(
+                batch.samples, *target_logprobs(hidden, shard, batch.targets, needs.temperature, needs.entropy)
+            )
+        if isinstance(needs.candidates, Likeliest):
+            ids = likeliest_tokens(hidden, shard, needs.candidates.count, needs.candidates.below)
+        else:
+            ids = torch.cat([needs.candidates(sample) for sample in batch.samples]).to(batch.targets)
+        tokens = torch.cat([batch.targets[:, None], ids], dim=1)
+        logprobs, entropy = target_logprobs(hidden, shard, tokens, needs.temperature, needs.entropy)
+        return Outputs(batch.samples, logprobs[:, 0], entropy, logprobs[:, 1:], ids)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Whole fp32 logits, for the few rows of a decoding step."""
@@ -45,6 +58,7 @@ class ScalarHead(nn.Module):
         self.span = self.group.share(make.spec.hidden_size)
         self.weight = make({"score.weight": self.span}, dim=1, dtype=torch.float32)
 
-    def forward(self, hidden: Tensor, targets: Tensor, needs: Needs) -> tuple[Tensor, None]:
+    def forward(self, hidden: Tensor, batch: MicroBatch, needs: Needs) -> Outputs[Any]:
         features = hidden[:, self.span.start : self.span.stop].float()
-        return TensorRegion(self.group, len(hidden)).leave(linear(features, self.weight, None, self.weight.sink)), None
+        partial = linear(features, self.weight, None, self.weight.sink)
+        return Outputs(batch.samples, TensorRegion(self.group, len(hidden)).leave(partial))

@@ -2,11 +2,15 @@
 
 import json
 import logging
+import pickle
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import torch
 import transformers
+from safetensors import SafetensorError, safe_open
 
 from nemo_aligner.errors import InputError
 
@@ -17,24 +21,20 @@ def _reason(error: Exception) -> str:
     return next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
 
 
-class ModelFiles:
-    """Opening a model fetches its small files. Weights are fetched when they are first needed."""
+class HubFolder:
+    """Opening one fetches its small files. Weights are fetched when they are first needed."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, kind: str) -> None:
+        self.name, self._kind = name, kind
         local = Path(name).expanduser()
         if local.is_file():
-            raise InputError(f"the model {name} is a file; give the folder that holds config.json and the weights")
+            raise InputError(f"the {kind} {name} is a file; give the folder that holds its config and weights")
         self._is_local = local.is_dir()
         if not self._is_local and (name.startswith((".", "/", "~")) or name.count("/") > 1):
-            raise InputError(f"the model folder {name} does not exist")
+            raise InputError(f"the {kind} folder {name} does not exist")
         self.folder = local if self._is_local else self._download(_SMALL_FILES)
-        self.raw_config = self.read_json("config.json")
-        if not self.raw_config:
-            hint = f". Did you mean {local / 'model'}?" if (local / "model" / "config.json").exists() else ""
-            if (local / "state.json").exists():
-                hint = ". To export this checkpoint, see 'Stopping and resuming' in docs/runs.md"
-            raise InputError(f"{name} has no config.json, so it is not a Hugging Face model{hint}")
+        self.location = str(local.resolve()) if self._is_local else name
+        """A name that works from any working directory."""
 
     def read_json(self, file: str) -> dict[str, Any]:
         path = self.folder / file
@@ -42,6 +42,47 @@ class ModelFiles:
             return json.loads(path.read_bytes()) if path.exists() else {}
         except ValueError as error:
             raise InputError(f"{path} is not valid JSON: {error}") from None
+
+    def weight_files(self, names: Sequence[str] = ("model.safetensors", "pytorch_model.bin")) -> list[Path]:
+        for single in names:
+            shards = sorted(set(self.read_json(f"{single}.index.json").get("weight_map", {}).values()))
+            wanted = [single] if not shards or (self.folder / single).exists() else shards
+            if not self._is_local and not all((self.folder / file).exists() for file in wanted):
+                self.folder = self._download(wanted)
+            missing = [file for file in wanted if not (self.folder / file).exists()]
+            if not missing:
+                return [self.folder / file for file in wanted]
+            if shards:
+                raise InputError(f"{self.name} lacks the weight file {missing[0]}, which its index names")
+        raise InputError(f"{self.name} has no weights: expected {' or '.join(names)}")
+
+    def _download(self, patterns: list[str]) -> Path:
+        logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+        try:
+            with huggingface_hub.utils.disable_progress_bars():
+                return Path(
+                    huggingface_hub.snapshot_download(self.name, allow_patterns=patterns, ignore_patterns="*/*")
+                )
+        except Exception as error:  # the hub client's errors share no base class
+            raise InputError(
+                f"the {self._kind} {self.name} is not a folder here, and the Hugging Face hub did not provide it "
+                f"({_reason(error)}). Check the name, and log in if it is gated"
+            ) from None
+
+
+class ModelFiles(HubFolder):
+    def __init__(self, name: str) -> None:
+        super().__init__(name, "model")
+        self.raw_config = self.read_json("config.json")
+        if not self.raw_config:
+            raise InputError(f"{name} has no config.json, so it is not a Hugging Face model{self._hint()}")
+
+    def _hint(self) -> str:
+        if (self.folder / "adapter_config.json").exists():
+            return ". To train this adapter, give its base as --model and see model.peft.restore_from_path"
+        if (self.folder / "state.json").exists():
+            return ". To export this checkpoint, see 'Stopping and resuming' in docs/runs.md"
+        return f". Did you mean {self.folder / 'model'}?" if (self.folder / "model" / "config.json").exists() else ""
 
     def config(self) -> Any:
         return self._load(transformers.AutoConfig, "config")
@@ -58,34 +99,21 @@ class ModelFiles:
         ids = self.read_json("generation_config.json").get("eos_token_id", self.raw_config.get("eos_token_id"))
         return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
 
-    def weight_files(self) -> list[Path]:
-        for single in ("model.safetensors", "pytorch_model.bin"):
-            shards = sorted(set(self.read_json(f"{single}.index.json").get("weight_map", {}).values()))
-            wanted = [single] if not shards or (self.folder / single).exists() else shards
-            if not self._is_local and not all((self.folder / file).exists() for file in wanted):
-                self.folder = self._download(wanted)
-            missing = [file for file in wanted if not (self.folder / file).exists()]
-            if not missing:
-                return [self.folder / file for file in wanted]
-            if shards:
-                raise InputError(f"{self.name} lacks the weight file {missing[0]}, which its index names")
-        raise InputError(f"{self.name} has no weights: expected model.safetensors or pytorch_model.bin")
-
     def _load(self, loader: Any, what: str) -> Any:
         try:
             return loader.from_pretrained(self.folder, trust_remote_code=False)
         except Exception as error:  # Transformers and its back ends raise many unrelated types for a bad file
             raise InputError(f"cannot load the {what} of {self.name}: {_reason(error)}") from None
 
-    def _download(self, patterns: list[str]) -> Path:
-        logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-        try:
-            with huggingface_hub.utils.disable_progress_bars():
-                return Path(
-                    huggingface_hub.snapshot_download(self.name, allow_patterns=patterns, ignore_patterns="*/*")
-                )
-        except Exception as error:  # the hub client's errors share no base class
-            raise InputError(
-                f"the model {self.name} is not a folder here, and the Hugging Face hub did not provide it "
-                f"({_reason(error)}). Check the name, and log in if the model is gated"
-            ) from None
+
+def open_weights(path: Path) -> dict[str, Any]:
+    """The file is memory-mapped, so only the bytes that are used are read."""
+    try:
+        if path.suffix == ".bin":
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        with safe_open(path, "pt") as file:
+            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except pickle.UnpicklingError:
+        raise InputError(f"{path} holds more than plain tensors, so it is not loaded") from None
+    except (SafetensorError, RuntimeError) as error:
+        raise InputError(f"{path} is damaged or incomplete ({error}); download or save it again") from None

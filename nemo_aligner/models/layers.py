@@ -1,82 +1,55 @@
-"""Layers that hold this rank's shard of their weights, and know where it sits in the whole."""
-
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+"""Linear maps, embeddings and norms on this rank's shard of their weights."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nemo_aligner.kernels.linear import embedding, linear
-from nemo_aligner.models.spec import ModelSpec
-from nemo_aligner.parallel.mesh import Mesh
-from nemo_aligner.parallel.pieces import Part
-from nemo_aligner.parallel.region import TensorRegion
-
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": F.silu,
-    "swish": F.silu,
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "gelu_new": partial(F.gelu, approximate="tanh"),
-    "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
-}
+from nemo_aligner.models.forward_pass import Pass
+from nemo_aligner.models.weights import Spans, WeightFactory
 
 
-class Weight(nn.Parameter):
-    parts: Sequence[Part]
-    """Boxes of whole tensors, stacked along the first dimension."""
-    replicated: bool
-    """Every tensor-parallel rank holds all of it."""
-    tied: bool = False
-    """The other end of the pipeline holds it too."""
-    sink: Tensor | None = None
-    """The fp32 buffer that takes its gradient, once an optimiser has adopted it."""
+class Projection(nn.Module):
+    """One or more linear maps of the same input, in a single product, inside the tensor-parallel region.
 
+    With `dim` 0 a rank has some output features. With `dim` 1 it has some input features: the ranks' results add up,
+    and the caller adds any bias to their sum.
+    """
 
-class WeightFactory:
-    """Allocates, without initialising, this rank's shards of the tensors that a spec declares."""
-
-    def __init__(self, spec: ModelSpec, mesh: Mesh, dtype: torch.dtype) -> None:
-        self.spec, self.mesh, self.dtype = spec, mesh, dtype
-        self._shapes = spec.shapes()
-
-    def __call__(self, spans: Mapping[str, range | None], dim: int = 0, dtype: torch.dtype | None = None) -> Weight:
-        parts = [Part.of(name, self._shapes[name], span, dim) for name, span in spans.items()]
-        size = (sum(part.size[0] for part in parts), *parts[0].size[1:])
-        weight = Weight(torch.empty(size, dtype=dtype or self.dtype, device=self.mesh.device), requires_grad=False)
-        weight.parts, weight.replicated = parts, None in spans.values()
-        return weight
-
-    def bias(self, spans: Mapping[str, range | None]) -> Weight | None:
-        """The bias of the named layers, if the architecture gives them one."""
-        named = {f"{name}.bias": span for name, span in spans.items()}
-        return self(named) if named.keys() <= self._shapes.keys() else None
-
-
-class ColumnLinear(nn.Module):
-    """Some output features of one or more projections of the same input, in a single product."""
-
-    def __init__(self, make: WeightFactory, spans: Mapping[str, range]) -> None:
+    def __init__(self, make: WeightFactory, spans: Spans, dim: int = 0) -> None:
         super().__init__()
-        self.weight = make({f"{name}.weight": span for name, span in spans.items()})
-        self.bias = make.bias(spans)
+        self.weight = make({f"{name}.weight": span for name, span in spans.items()}, dim, inside=True)
+        self.bias = None if dim else make.bias(spans, inside=True)
+        self.adapters = LowRank(make, spans, dim) if spans.keys() & make.spec.adapters.keys() else None
 
-    def forward(self, x: Tensor, region: TensorRegion) -> Tensor:
-        return linear(region.enter(x), self.weight, self.bias, self.weight.sink)
+    def forward(self, x: Tensor, run: Pass) -> Tensor:
+        y = linear(x, self.weight, self.bias, self.weight.sink)
+        return y if self.adapters is None else self.adapters(x, y.split([p.size[0] for p in self.weight.parts], 1), run)
 
 
-class RowLinear(nn.Module):
-    """A projection of some input features; the ranks' results add up."""
+class LowRank(nn.Module):
+    """A projection's adapters. The factor on the sharded side is sharded alike, so they need no collective."""
 
-    def __init__(self, make: WeightFactory, name: str, span: range) -> None:
+    def __init__(self, make: WeightFactory, spans: Spans, dim: int) -> None:
         super().__init__()
-        self.weight = make({f"{name}.weight": span}, dim=1)
-        self.bias = make.bias({name: None})
+        self.site, self.sharded = f"{next(iter(spans))}.adapter", bool(dim)
+        adapted = {name: make.spec.adapters[name] for name in spans if name in make.spec.adapters}
+        a_spans = {adapter.a: spans[name] if dim else None for name, adapter in adapted.items()}
+        self.a = make(a_spans, dim, inside=True)
+        self.b = nn.ParameterList(
+            make({f"{name}.lora_b": None if dim else spans[name]}, inside=True) for name in adapted
+        )
+        self.routes = [
+            (list(a_spans).index(each.a), list(spans).index(name), each.scale) for name, each in adapted.items()
+        ]
 
-    def forward(self, x: Tensor, region: TensorRegion) -> Tensor:
-        y = region.leave(linear(x, self.weight, None, self.weight.sink))
-        return y if self.bias is None else y + self.bias
+    def forward(self, x: Tensor, frozen_outputs: list[Tensor], run: Pass) -> Tensor:
+        x = run.drop(x, run.dropout.adapter, self.site, self.sharded)
+        reduced = linear(x, self.a, None, self.a.sink).split([part.size[0] for part in self.a.parts], 1)
+        outputs = list(frozen_outputs)
+        for (source, target, scale), b in zip(self.routes, self.b, strict=True):
+            outputs[target] = outputs[target].add(linear(reduced[source], b, None, b.sink), alpha=scale)
+        return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
 
 
 class Embedding(nn.Module):
@@ -94,13 +67,14 @@ class Embedding(nn.Module):
 
 
 class Norm(nn.Module):
-    def __init__(self, make: WeightFactory, name: str) -> None:
+    def __init__(self, make: WeightFactory, name: str, inside: bool = False) -> None:
         super().__init__()
         self.kind, self.eps = make.spec.norm, make.spec.norm_eps
-        self.weight = make({f"{name}.weight": None})
-        self.bias = make.bias({name: None})
+        self.weight = make({f"{name}.weight": None}, inside=inside)
+        self.bias = make.bias({name: None}, inside)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.kind == "rms":
             return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
-        return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
+        gain = self.weight + 1 if self.kind == "layer_plus_one" else self.weight
+        return F.layer_norm(x, gain.shape, gain, self.bias, self.eps)

@@ -11,8 +11,9 @@ ROPE_TYPES = ("default", "linear", "llama3")
 
 
 def frequencies(rope: Mapping[str, Any], head_dim: int) -> Tensor:
-    """Radians per position, for each pair of channels."""
-    plain = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim)
+    """Radians per position, for each pair of the channels that rotate."""
+    channels = int(head_dim * rope.get("partial_rotary_factor", 1.0))
+    plain = 1.0 / rope["rope_theta"] ** (torch.arange(0, channels, 2).float() / channels)
     if rope["rope_type"] == "linear":
         return plain / rope["factor"]
     if rope["rope_type"] == "llama3":
@@ -33,4 +34,7 @@ class Rotation:
         self._cos, self._sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return torch.addcmul(x * self._cos, x.roll(x.shape[-1] // 2, -1), self._sin)
+        channels = self._cos.shape[-1]
+        if channels < x.shape[-1]:
+            return torch.cat([self(x[..., :channels]), x[..., channels:]], -1)
+        return torch.addcmul(x * self._cos, x.roll(channels // 2, -1), self._sin)

@@ -1,19 +1,17 @@
 """A pretrained model that our decoder can run, and reading a rank's pieces from its files."""
 
-import pickle
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+import hashlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
-from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from nemo_aligner.errors import InputError
 from nemo_aligner.models.families import FAMILIES
 from nemo_aligner.models.families.base import Family, require
-from nemo_aligner.models.hub import ModelFiles
-from nemo_aligner.models.spec import ModelSpec
+from nemo_aligner.models.hub import ModelFiles, open_weights
+from nemo_aligner.models.spec import ModelSpec, is_adapter
 from nemo_aligner.parallel.pieces import Piece
 from nemo_aligner.seeds import derive_seed
 
@@ -28,6 +26,8 @@ class ModelSource:
     spec: ModelSpec
     head_seed: int | None = None
     """If set, the scalar head is drawn from this seed and not read."""
+    added: Mapping[str, Tensor] = field(default_factory=dict)
+    """Start values that the model's files do not hold: adapters, and a head that came with them."""
 
     @classmethod
     def open(cls, files: ModelFiles) -> "ModelSource":
@@ -55,16 +55,29 @@ class ModelSource:
         return replace(self, spec=replace(self.spec, scalars=scalars), head_seed=seed)
 
     def load(self, pieces: Iterable[Piece]) -> None:
-        """Fill the pieces. The files are memory-mapped, so only their bytes are read."""
-        tensors = {name: tensor for path in self.files.weight_files() for name, tensor in _open_weights(path).items()}
-        self._refuse_unused(tensors)
+        read = self.reader()
         for piece in pieces:
-            piece.data.copy_(self._whole(piece.part.name, piece.part.shape, tensors)[piece.part.slices])
+            piece.data.copy_(read(piece.part.name)[piece.part.slices])
 
-    def _refuse_unused(self, tensors: dict[str, torch.Tensor]) -> None:
+    def reader(self) -> Callable[[str], Tensor]:
+        """Our name -> the whole tensor at the start of a run. The files stay mapped as long as the result lives."""
+        stored = {name: tensor for path in self.files.weight_files() for name, tensor in open_weights(path).items()}
+        shapes = self.spec.shapes()
+        self._refuse_unused(stored)
+        return lambda name: self.added[name] if name in self.added else self._whole(name, shapes[name], stored)
+
+    def fingerprint(self) -> str:
+        """Tells the pretrained weights from others, by a few values of each tensor."""
+        digest, read = hashlib.sha256(), self.reader()
+        for name in self.spec.shapes():
+            if not is_adapter(name) and name != "score.weight":
+                digest.update(torch.atleast_2d(read(name))[-2:, -256:].float().numpy().tobytes())
+        return digest.hexdigest()
+
+    def _refuse_unused(self, tensors: dict[str, Tensor]) -> None:
         """A tensor that we would ignore belongs to a feature that we would silently leave out."""
         prefix, name = self.family.prefix, self.files.name
-        used = {self.family.locate(own).name.removeprefix(prefix) for own in self.spec.shapes()}
+        used = {self.family.locate(own).name.removeprefix(prefix) for own in self.spec.shapes() if not is_adapter(own)}
         for stored in tensors:
             if stored.removeprefix(prefix) not in used and not stored.endswith(_NOT_NEEDED):
                 raise InputError(
@@ -78,7 +91,7 @@ class ModelSource:
                     f"lm_head.weight of {name} differs from its embedding; set tie_word_embeddings to false"
                 )
 
-    def _whole(self, name: str, shape: tuple[int, ...], tensors: dict[str, torch.Tensor]) -> torch.Tensor:
+    def _whole(self, name: str, shape: tuple[int, ...], tensors: dict[str, Tensor]) -> Tensor:
         if name == "score.weight" and self.head_seed is not None:
             generator = torch.Generator().manual_seed(derive_seed(self.head_seed, name))
             return torch.randn(shape, generator=generator) * 0.1 / shape[1] ** 0.5  # outputs start near 0
@@ -92,15 +105,3 @@ class ModelSource:
                 f"{stored.name} in {self.files.name} has the shape {list(tensor.shape)}, which does not fit config.json"
             )
         return joined.chunk(stored.slots)[stored.slot]
-
-
-def _open_weights(path: Path) -> dict[str, Any]:
-    try:
-        if path.suffix == ".bin":
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        with safe_open(path, "pt") as file:
-            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except pickle.UnpicklingError:
-        raise InputError(f"{path} holds more than plain tensors, so it is not loaded") from None
-    except (SafetensorError, RuntimeError) as error:
-        raise InputError(f"{path} is damaged or incomplete ({error}); download or save it again") from None

@@ -1,10 +1,32 @@
 """A decoder's architecture, in our terms and independent of any layout."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from nemo_aligner.parallel.pieces import Shape
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A mixture of experts in place of the MLP."""
+
+    count: int
+    per_token: int
+    ffn_size: int
+    normalise: bool
+    """Scale the chosen experts' probabilities to sum to 1."""
+    layers: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """LoRA on one projection, which becomes W + scale x B A. B is the tensor `<projection>.lora_b`."""
+
+    a: str
+    """The name of A. Projections that Transformers holds as one matrix share it."""
+    rank: int
+    scale: float
 
 
 @dataclass(frozen=True)
@@ -17,43 +39,82 @@ class ModelSpec:
     kv_heads: int
     head_dim: int
     max_positions: int
-    norm: Literal["rms", "layer"]
+    norm: Literal["rms", "layer", "layer_plus_one"]
     norm_eps: float
     activation: str
     gated: bool
-    attention_bias: bool
+    qkv_bias: bool
+    out_bias: bool
     mlp_bias: bool
     tied: bool
     rope: Mapping[str, Any] | None
     """Transformers' `rope_parameters`. Without them, positions are learned."""
+    qk_norm: bool = False
+    """Each head's queries and keys are normalised before they rotate."""
+    windows: Mapping[int, int] = field(default_factory=dict)
+    """Layer -> how many positions a token sees there, itself included. Other layers see all."""
+    experts: Experts | None = None
     scalars: int = 0
     """Outputs of a reward or value head. With none, the model has a language head."""
+    adapters: Mapping[str, Adapter] = field(default_factory=dict)
+    """By projection. With any, the pretrained weights are frozen."""
+
+    def has_experts(self, layer: int) -> bool:
+        return self.experts is not None and layer in self.experts.layers
 
     def shapes(self) -> dict[str, Shape]:
         """Every whole tensor under its own name, which is also its name in checkpoints. Matrices are `[out, in]`."""
         hidden, queries, keys = self.hidden_size, self.heads * self.head_dim, self.kv_heads * self.head_dim
+        norm_bias = self.norm != "rms"
         shapes: dict[str, Shape] = {}
 
         def add(name: str, shape: Shape, bias: bool = False) -> None:
             shapes[f"{name}.weight"] = shape
             if bias:
                 shapes[f"{name}.bias"] = shape[:1]
+            if adapter := self.adapters.get(name):
+                shapes[adapter.a], shapes[f"{name}.lora_b"] = (adapter.rank, shape[1]), (shape[0], adapter.rank)
+
+        def add_mlp(name: str, features: int) -> None:
+            for part in ("gate", "up") if self.gated else ("up",):
+                add(f"{name}.{part}", (features, hidden), self.mlp_bias)
+            add(f"{name}.down", (hidden, features), self.mlp_bias)
 
         add("embed", (self.vocab_size, hidden))
         if self.rope is None:
             add("positions", (self.max_positions, hidden))
         for layer in range(self.layers):
             for name in ("attention_norm", "mlp_norm"):
-                add(f"layers.{layer}.{name}", (hidden,), self.norm == "layer")
+                add(f"layers.{layer}.{name}", (hidden,), norm_bias)
             for name, rows in (("q", queries), ("k", keys), ("v", keys)):
-                add(f"layers.{layer}.{name}", (rows, hidden), self.attention_bias)
-            add(f"layers.{layer}.out", (hidden, queries), self.attention_bias)
-            for name in ("gate", "up") if self.gated else ("up",):
-                add(f"layers.{layer}.{name}", (self.ffn_size, hidden), self.mlp_bias)
-            add(f"layers.{layer}.down", (hidden, self.ffn_size), self.mlp_bias)
-        add("norm", (hidden,), self.norm == "layer")
+                add(f"layers.{layer}.{name}", (rows, hidden), self.qkv_bias)
+            for name in ("q_norm", "k_norm") if self.qk_norm else ():
+                add(f"layers.{layer}.{name}", (self.head_dim,), norm_bias)
+            add(f"layers.{layer}.out", (hidden, queries), self.out_bias)
+            if self.experts and self.has_experts(layer):
+                add(f"layers.{layer}.router", (self.experts.count, hidden))
+                for expert in range(self.experts.count):
+                    add_mlp(f"layers.{layer}.experts.{expert}", self.experts.ffn_size)
+            else:
+                add_mlp(f"layers.{layer}", self.ffn_size)
+        add("norm", (hidden,), norm_bias)
         if self.scalars:
             add("score", (self.scalars, hidden))
         elif not self.tied:
             add("head", (self.vocab_size, hidden))
         return shapes
+
+    def projections(self) -> list[str]:
+        """The layers' linear maps, which can take an adapter."""
+        matrices = (name for name, shape in self.shapes().items() if name.endswith(".weight") and len(shape) == 2)
+        return [name.removesuffix(".weight") for name in matrices if name.startswith("layers.")]
+
+    def is_trained(self, name: str) -> bool:
+        return not self.adapters or is_adapter(name) or name == "score.weight"
+
+    def trained_shapes(self) -> dict[str, Shape]:
+        return {name: shape for name, shape in self.shapes().items() if self.is_trained(name)}
+
+
+def is_adapter(name: str) -> bool:
+    return name.endswith((".lora_a", ".lora_b"))

@@ -75,6 +75,14 @@ def by_name(pieces: Iterable[Piece]) -> dict[str, list[Piece]]:
     return grouped
 
 
+def fill(pieces: Iterable[Piece], tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """Copy a stream of whole tensors into the pieces that are part of them."""
+    own = by_name(pieces)
+    for name, whole in tensors:
+        for piece in own.get(name, ()):
+            piece.data.copy_(whole[piece.part.slices])
+
+
 def assemble(
     pieces: Iterable[Piece], shapes: Mapping[str, Shape], group: Group, device: torch.device
 ) -> Iterator[tuple[str, Tensor]]:

@@ -1,44 +1,16 @@
 """A Python function as the reward, called as TRL calls it."""
 
-import importlib.util
 import inspect
 import math
-import sys
-import traceback
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
+from nemo_aligner.config.imports import describe
 from nemo_aligner.data.records import NemoChat, as_messages
 from nemo_aligner.errors import AlignerError, InputError
 from nemo_aligner.rewards.base import PendingScores, Response, Reward
 
 RewardFunction = Callable[..., Any]
-
-
-def _describe(error: Exception) -> str:
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    place = (
-        "" if frame.filename == __file__ or frame.filename[:1] == "<" else f" ({frame.filename}, line {frame.lineno})"
-    )
-    return f"{type(error).__name__}: {error}{place}"
-
-
-def load_function(file: str, name: str) -> RewardFunction:
-    path = Path(file).expanduser().resolve()
-    spec = importlib.util.spec_from_file_location(f"nemo_aligner_reward_{path.stem}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise InputError(f"the reward file {file} does not exist")
-    sys.path.append(str(path.parent))  # so that it can import its neighbours, as a script can
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        raise InputError(f"importing the reward file {file} failed with {_describe(error)}") from None
-    if not callable(getattr(module, name, None)):
-        found = [key for key, value in vars(module).items() if inspect.isfunction(value)]
-        raise InputError(f"{file} has no function '{name}'. It has: {', '.join(found) or 'none'}")
-    return getattr(module, name)
 
 
 class FunctionReward(Reward):
@@ -73,7 +45,7 @@ class FunctionReward(Reward):
         try:
             returned = self._function(**arguments)
         except Exception as error:
-            raise self._error(f"raised {_describe(error)}") from None
+            raise self._error(f"raised {describe(error)}") from None
         try:
             scores = [0.0 if score is None else float(score) for score in returned]
         except (TypeError, ValueError):

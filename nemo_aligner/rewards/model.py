@@ -31,6 +31,8 @@ class RewardCard(Settings):
     regression: bool = False
     use_avg_pool: bool = False
     attribute_weights: list[float] = [1.0]  # noqa: RUF012
+    untrained_attributes: list[int] = []  # noqa: RUF012
+    """Outputs that no training row had a label for."""
     text: TextSettings = TextSettings()
 
 

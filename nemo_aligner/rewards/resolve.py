@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
+from nemo_aligner.config.imports import load_callable, names_a_file
 from nemo_aligner.errors import InputError
 from nemo_aligner.models.hub import ModelFiles
 from nemo_aligner.rewards.base import ClassifierSettings, Reward, Standardization
 from nemo_aligner.rewards.classifier import ClassifierReward
-from nemo_aligner.rewards.function import FunctionReward, load_function
+from nemo_aligner.rewards.function import FunctionReward
 from nemo_aligner.rewards.model import CARD_KEY, ModelReward
 
 _FORMS = "a reward model, a Transformers classifier or file.py:function"
@@ -22,9 +23,8 @@ def open_reward(
         raise InputError(f"no reward was given; pass --reward with {_FORMS}")
     if source.startswith(("http://", "https://")) or source == "math":
         raise InputError(f"the reward {source} is not supported yet; give {_FORMS}")
-    file, _, function = source.rpartition(":")
-    if file.endswith(".py"):
-        return FunctionReward(load_function(file, function))
+    if names_a_file(source):
+        return FunctionReward(load_callable(source, "reward"))
     if source.endswith(".py"):
         raise InputError(f"name the function in the reward file, as in {source}:my_reward")
 

@@ -4,10 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 from torch import Tensor
 
-from nemo_aligner.batch.sample import Ints, Sample, ints
+from nemo_aligner.batch.sample import Ints, Sample, continued
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,9 +31,7 @@ class Completion:
     """Of the weights that sampled it."""
 
     def sample(self) -> Sample:
-        prompt = self.request.prompt
-        sources = ints(np.arange(len(self.tokens)) + len(prompt) - 1)
-        return Sample(tokens=np.concatenate([prompt, self.tokens]), sources=sources)
+        return continued(self.request.prompt, self.tokens)
 
 
 class Sampler(ABC):

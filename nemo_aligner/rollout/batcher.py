@@ -15,8 +15,8 @@ from nemo_aligner.batch.plan import Limits, plan
 from nemo_aligner.batch.sample import Sample, ints
 from nemo_aligner.batch.tree import pack
 from nemo_aligner.kernels.attention import TreeAttention
-from nemo_aligner.models.block import Attend, Pass
 from nemo_aligner.models.decoder import Decoder
+from nemo_aligner.models.forward_pass import Attend, Pass
 from nemo_aligner.models.heads import LanguageHead
 from nemo_aligner.parallel.pipeline import run_forward
 from nemo_aligner.parallel.region import TensorRegion
@@ -94,11 +94,13 @@ class Batcher:
         attention = TreeAttention(batch.segments)
         stored: list[dict[int, Tensor]] = [{} for _ in samples]
 
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0) -> Tensor:
+        def attend(
+            layer: int, q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0, window: int | None = None
+        ) -> Tensor:
             both = torch.stack([k, v]).transpose(1, 2)
             for own, path in zip(stored, batch.paths, strict=True):
                 own[layer] = both[:, :, path]
-            return attention(layer, q, k, v)
+            return attention(layer, q, k, v, window=window)
 
         hidden = self._forward(batch.tokens, batch.positions, attend)
         for sample, own, path in zip(samples, stored, batch.paths, strict=True):

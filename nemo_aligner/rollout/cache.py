@@ -4,15 +4,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nemo_aligner.models.block import Attend
 from nemo_aligner.models.decoder import Decoder
+from nemo_aligner.models.forward_pass import Attend
 
 
 class KVCache:
     """One slot per sequence. The live ones are the first slots, so a step reads the cache in place."""
 
     def __init__(self, model: Decoder, slots: int, longest: int) -> None:
-        self._longest = longest
+        self._longest, self._windows = longest, {model.spec.windows.get(layer) for layer in model.layers}
         shape = (2, slots, len(model.mesh.tp.share(model.spec.kv_heads)), 0, model.spec.head_dim)
         self._layers = {
             layer: torch.zeros(shape, dtype=model.dtype, device=model.mesh.device) for layer in model.layers
@@ -40,13 +40,16 @@ class KVCache:
         """For one new token in each of the first slots, at `positions`, which are all below `length`."""
         count, device = len(positions), positions.device
         slots = torch.arange(count, device=device)
-        visible = (torch.arange(length, device=device) <= positions[:, None])[:, None, None]
+        ages = (positions[:, None] - torch.arange(length, device=device))[:, None, None]
+        visible = {window: (ages >= 0) & (ages < (window or length)) for window in self._windows}
 
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0) -> Tensor:
+        def attend(
+            layer: int, q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0, window: int | None = None
+        ) -> Tensor:
             keys, values = self._layers[layer][:, :count, :, :length]
             keys[slots, :, positions], values[slots, :, positions] = k, v
             # The query heads of a group stand in for query positions, so each group's keys are read once.
             grouped = q.unflatten(1, (k.shape[1], -1))
-            return F.scaled_dot_product_attention(grouped, keys, values, attn_mask=visible).flatten(1, 2)
+            return F.scaled_dot_product_attention(grouped, keys, values, attn_mask=visible[window]).flatten(1, 2)
 
         return attend

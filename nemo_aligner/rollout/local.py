@@ -10,7 +10,7 @@ from nemo_aligner.engine.base import Engine
 from nemo_aligner.engine.settings import LayoutSettings
 from nemo_aligner.models.decoder import Decoder
 from nemo_aligner.parallel.mesh import World
-from nemo_aligner.parallel.pieces import by_name
+from nemo_aligner.parallel.pieces import fill
 from nemo_aligner.rollout.base import Completion, Request, Sampler
 from nemo_aligner.rollout.batcher import Batcher
 from nemo_aligner.rollout.decoding import Decoding, StopRule
@@ -40,14 +40,13 @@ class LocalSampler(Sampler):
         self.model = shared or Decoder(
             policy.source.spec, world.mesh(layout.tensor_model_parallel_size, stages), policy.dtype
         )
+        if self._is_copy and policy.source.spec.adapters:
+            policy.source.load(self.model.pieces(weight for weight in self.model.weights() if not weight.trained))
         self.version: int | None = None
 
     def sync(self) -> None:
         if self._is_copy and self.version != self.policy.counters.applied:
-            pieces = by_name(self.model.pieces())
-            for name, whole in self.policy.export_weights():
-                for piece in pieces.get(name, ()):
-                    piece.data.copy_(whole[piece.part.slices])
+            fill(self.model.pieces(), self.policy.export_weights())
         self.version = self.policy.counters.applied
 
     @torch.no_grad()

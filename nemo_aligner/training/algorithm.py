@@ -1,21 +1,29 @@
 """What the loop asks of an algorithm, and what it gives one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import count
 from typing import Any, ClassVar, Generic, TypeVar
 
-from nemo_aligner.batch.sample import Sample
+from torch import Tensor
+
 from nemo_aligner.data.dataset import Dataset, Item, LengthRule, Rows, Splits
 from nemo_aligner.data.encoder import Encoder
+from nemo_aligner.data.order import Position
 from nemo_aligner.engine.base import Engine, Training
 from nemo_aligner.engine.create import compute_dtype, create_engine
 from nemo_aligner.engine.schedule import Schedule
-from nemo_aligner.engine.settings import EngineSettings
-from nemo_aligner.losses.base import Loss, Metrics
+from nemo_aligner.engine.settings import EngineSettings, LayoutSettings
+from nemo_aligner.losses.base import Metrics
 from nemo_aligner.models.hub import ModelFiles
+from nemo_aligner.models.lora import adapt, without_idle_adapters
 from nemo_aligner.models.source import ModelSource
 from nemo_aligner.parallel.mesh import World
+from nemo_aligner.rollout.responder import Responder
+from nemo_aligner.rollout.settings import GenerationSettings
+from nemo_aligner.seeds import derive_seed
 from nemo_aligner.training.settings import RunSettings
 
 C = TypeVar("C", bound=RunSettings)
@@ -27,6 +35,7 @@ class Given:
 
     rows: Mapping[str, Rows] = field(default_factory=dict)
     reward: Callable[..., Any] | None = None
+    loss: Callable[..., Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,8 @@ class Step(Generic[Item]):
     items: Sequence[Item]
     upcoming: Iterator[Sequence[Item]]
     """The batches after this one. Looking at them does not use them up."""
+    position: Position
+    """Where in the data its items begin."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +55,7 @@ class Example:
 
     prompt: str
     response: str
-    reward: float
+    reward: float | None = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +64,8 @@ class Report:
     """Without a prefix, a name goes under `train/` or `val/`."""
     tokens: int = 0
     examples: Sequence[Example] = ()
+    earlier_seconds: float = 0.0
+    """Work done for this step in `look_ahead`, which counts in its time."""
 
 
 class Algorithm(ABC, Generic[C, Item]):
@@ -70,7 +83,7 @@ class Algorithm(ABC, Generic[C, Item]):
         self.settings, self.world, self.given = settings, world, given
         self.dtype = compute_dtype(settings.trainer.precision, world.device)
         self.splits = Splits(settings.model.data, given.rows)
-        files = ModelFiles(str(settings.pretrained_checkpoint.restore_from_path))
+        files = ModelFiles(settings.pretrained_checkpoint.required())
         self.source = self.open_model(files)
         settings.model.check(self.source.spec, world.group.size)
         self.encoder = Encoder(files.tokenizer(), settings.model.data, files.stop_ids())
@@ -78,6 +91,13 @@ class Algorithm(ABC, Generic[C, Item]):
         self.sequence_length = min(limit for limit in limits if limit)
         self.engines: dict[str, Engine] = {}
         """Everything that a checkpoint must hold. `model` is the one exported."""
+        self.rereads: dict[str, ModelSource] = {}
+        """Models whose pretrained weights are in no checkpoint, so that their files must not change under a run."""
+
+    @cached_property
+    def start_model(self) -> ModelSource:
+        """`source`, with the adapters that the settings ask for."""
+        return adapt(self.source, self.settings.model.peft, self.settings.model.seed)
 
     def open_model(self, files: ModelFiles) -> ModelSource:
         return ModelSource.language_model(files)
@@ -90,6 +110,16 @@ class Algorithm(ABC, Generic[C, Item]):
     @abstractmethod
     def start(self, batch_sizes: Sequence[int]) -> None:
         """Create the engines, for a run whose steps have these numbers of items."""
+
+    def look_ahead(self, batches: Iterable[Sequence[Item]], saved: Mapping[str, Tensor]) -> None:
+        """Sees the batches still to be trained and validated on, while the engines hold the run's start weights.
+
+        `saved` is what `saved_tensors` gave the checkpoint that the run resumes from.
+        """
+
+    def saved_tensors(self) -> dict[str, Tensor]:
+        """State outside the engines, the same on every rank."""
+        return {}
 
     @abstractmethod
     def step(self, step: Step[Item]) -> Report: ...
@@ -104,27 +134,29 @@ class Algorithm(ABC, Generic[C, Item]):
     def length_rule(self, reserved: int = 0) -> LengthRule:
         return LengthRule(self.settings.model.data, self.sequence_length - reserved, self.source.spec.vocab_size)
 
+    def seeds(self, *occasion: int | str) -> Iterator[int]:
+        """One for each response, by the occasion and the response's place."""
+        return (derive_seed(self.settings.model.seed, *occasion, index) for index in count())
+
     def add_engine(self, name: str, source: ModelSource, settings: EngineSettings, updates: int | None) -> Engine:
         """An engine that will be updated `updates` times or, with None, a frozen one."""
         training = None
         if updates is not None:
             schedule = Schedule(settings.optim, updates)
             training = Training(settings, schedule, self.settings.loop.gradient_clip_val, self.settings.model.seed)
-        self.engines[name] = create_engine(source, settings, self.world, self.dtype, training)
+        if source.spec.adapters:
+            self.rereads[name] = source
+        self.engines[name] = create_engine(source, settings, self.world, self.dtype, training, self.engines.values())
         return self.engines[name]
 
+    def add_reference(self) -> Engine:
+        """The policy as the run started. Under LoRA it runs on the policy's own frozen weights."""
+        return self.add_engine("reference", without_idle_adapters(self.start_model), self.settings.model, updates=None)
 
-class OfflineAlgorithm(Algorithm[C, Sequence[Sample]]):
-    """Data plus a loss: an item is a row's samples, and a step is one update."""
+    def add_fixed_model(self, name: str, source: ModelSource, layout: LayoutSettings) -> Engine:
+        """A frozen engine that checkpoints leave out."""
+        self.rereads[name] = source
+        return create_engine(source, layout, self.world, self.dtype)
 
-    loss: Loss[Any]
-
-    def start(self, batch_sizes: Sequence[int]) -> None:
-        self.model = self.add_engine("model", self.source, self.settings.model, updates=len(batch_sizes))
-
-    def step(self, step: Step[Sequence[Sample]]) -> Report:
-        samples = [sample for item in step.items for sample in item]
-        return Report(self.model.update(samples, self.loss), tokens=sum(len(sample.tokens) for sample in samples))
-
-    def validate(self, items: Sequence[Sequence[Sample]]) -> Report:
-        return Report(self.model.evaluate([sample for item in items for sample in item], self.loss))
+    def responder_for(self, engine: Engine, settings: GenerationSettings, reshard: bool = False) -> Responder:
+        return Responder(engine, self.world, self.settings.model, settings, self.encoder, self.sequence_length, reshard)

@@ -9,11 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter
+from torch import Tensor
 
 from nemo_aligner.data.order import Position
 from nemo_aligner.engine.base import Counters, Engine
 from nemo_aligner.errors import InputError
 from nemo_aligner.losses.base import Metrics
+from nemo_aligner.models.export import save_tensors
+from nemo_aligner.models.hub import open_weights
 from nemo_aligner.parallel.group import Group
 from nemo_aligner.parallel.pieces import Piece
 from nemo_aligner.training.folder import discard, writing
@@ -35,6 +38,8 @@ class RunState:
     consumed_samples: int = 0
     metrics: Metrics = field(default_factory=dict)
     counters: dict[str, Counters] = field(default_factory=dict)
+    model_fingerprints: dict[str, str] = field(default_factory=dict)
+    """Of the models that a resumed run reads from their own files."""
     format_version: int = FORMAT_VERSION
 
 
@@ -55,6 +60,11 @@ def read_state(checkpoint: Path) -> RunState:
             f"{checkpoint} is damaged or not a checkpoint: cannot read state.json ({str(error).splitlines()[0]}). "
             "Remove it to resume from the one before"
         ) from None
+
+
+def read_saved_tensors(checkpoint: Path) -> dict[str, Tensor]:
+    path = checkpoint / "algorithm.safetensors"
+    return {name: tensor.clone() for name, tensor in open_weights(path).items()} if path.exists() else {}
 
 
 def _pieces(engines: Mapping[str, Engine]) -> Iterator[Piece]:
@@ -86,13 +96,15 @@ class Checkpoints:
             engine.counters = state.counters[role]
             engine.restored()
 
-    def save(self, state: RunState, engines: Mapping[str, Engine]) -> Path:
+    def save(self, state: RunState, engines: Mapping[str, Engine], tensors: dict[str, Tensor]) -> Path:
         state.counters = {role: engine.counters for role, engine in engines.items()}
         target = self.folder / f"step_{state.step:08}"
         with writing(target, publishes=self.ranks.is_first) as staging:
             save_pieces(staging, _pieces(engines), self.ranks)
             if self.ranks.is_first:
                 (staging / "state.json").write_bytes(_STATE.dump_json(state, indent=2))
+                if tensors:
+                    save_tensors(tensors, staging / "algorithm.safetensors")
         if self.ranks.is_first:
             self._prune()
         return target

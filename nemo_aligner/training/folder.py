@@ -27,7 +27,9 @@ def claim_folder(settings: ExperimentSettings, algorithm: str, ranks: Group) -> 
         yield ranks.from_first(Path())
         return
     folder = _choose(settings, algorithm)
-    if not (folder / ".lock").exists() and (taken := [p for p in ("model", "config.yaml") if (folder / p).exists()]):
+    if not (folder / ".lock").exists() and (
+        taken := [p for p in ("model", "adapter", "config.yaml") if (folder / p).exists()]
+    ):
         raise InputError(f"{folder} is not a run's folder, and its {taken[0]} would be replaced; give another --out")
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -17,6 +17,14 @@ Examples = Mapping[str, Sequence[Example]]
 """By split."""
 
 
+def _columns(example: Example) -> dict[str, Any]:
+    return {name: value for name, value in vars(example).items() if value is not None}
+
+
+def _table_name(split: str, examples: Sequence[Example]) -> str:
+    return f"table/{split}_{'generations' if examples[0].reward is None else 'rollouts'}"
+
+
 class Log(Protocol):
     def write(self, step: int, metrics: Metrics, examples: Examples) -> None: ...
 
@@ -30,7 +38,7 @@ class JsonLog:
             _keep_steps_before(path, first_step)
 
     def write(self, step: int, metrics: Metrics, examples: Examples) -> None:
-        samples = [{"split": split, **vars(example)} for split, each in examples.items() for example in each]
+        samples = [{"split": split, **_columns(example)} for split, each in examples.items() for example in each]
         for path, lines in ((self._samples, samples), (self._metrics, [metrics])):
             with path.open("a", encoding="utf-8") as file:
                 file.writelines(json.dumps({"step": step, **line}) + "\n" for line in lines)
@@ -65,10 +73,10 @@ class TensorBoardLog:
             self._writer.add_scalar(name, value, step)
         for split, each in examples.items():
             # TensorBoard renders Markdown, which it leaves alone inside an HTML block.
-            cells = [(example.prompt, example.response, f"{example.reward:.4g}") for example in each]
+            cells = [[x if isinstance(x, str) else f"{x:.4g}" for x in _columns(example).values()] for example in each]
             rows = ["".join(f"<td>{html.escape(cell)}</td>" for cell in row).replace("\n", "<br>") for row in cells]
-            table = "</tr><tr>".join(["<th>prompt</th><th>response</th><th>reward</th>", *rows])
-            self._writer.add_text(f"table/{split}_rollouts", f"<table><tr>{table}</tr></table>", step)
+            table = "</tr><tr>".join(["".join(f"<th>{name}</th>" for name in _columns(each[0])), *rows])
+            self._writer.add_text(_table_name(split, each), f"<table><tr>{table}</tr></table>", step)
         self._writer.flush()
 
     def close(self) -> None:
@@ -98,9 +106,9 @@ class WandbLog:
 
     def write(self, step: int, metrics: Metrics, examples: Examples) -> None:
         tables = {
-            f"table/{split}_rollouts": self._table(
-                columns=["step", "prompt", "response", "reward"],
-                data=[[step, example.prompt, example.response, example.reward] for example in each],
+            _table_name(split, each): self._table(
+                columns=["step", *_columns(each[0])],
+                data=[[step, *_columns(example).values()] for example in each],
             )
             for split, each in examples.items()
         }

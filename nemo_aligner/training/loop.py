@@ -1,27 +1,30 @@
 """The training loop, which every algorithm shares."""
 
 import math
+import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from nemo_aligner.config.settings import leaves
 from nemo_aligner.console import log
 from nemo_aligner.data.order import DataOrder, Position, rows_within
 from nemo_aligner.errors import AlignerError, InputError
 from nemo_aligner.losses.base import Metrics
-from nemo_aligner.models.export import write_config, write_weights
 from nemo_aligner.training.algorithm import Algorithm, Example, Report, Step
-from nemo_aligner.training.checkpoints import Checkpoints, RunState, read_state
-from nemo_aligner.training.folder import refuse_other_algorithm, write_settings, writing
+from nemo_aligner.training.checkpoints import Checkpoints, RunState, read_saved_tensors, read_state
+from nemo_aligner.training.export import export
+from nemo_aligner.training.folder import refuse_other_algorithm, write_settings
 from nemo_aligner.training.logs import Log, open_logs
 from nemo_aligner.training.progress import progress
 from nemo_aligner.training.settings import RunSettings
+
+# Validation metrics that go to the logs, but not to the console.
+_DETAIL = re.compile(r"^(rewards_(all|chosen|rejected)|rollout_size|fraction_of)|_lengths?$")
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,9 @@ class Loop:
         if len(set(self.ranks.gather_objects(tuple(each.fingerprint for each in algorithm.datasets.values())))) > 1:
             raise InputError("the ranks have read different rows; give every node the same data files")
         seed = self.settings.model.seed if data.shuffle else None
-        self.order = DataOrder(len(train.items), algorithm.batch_size, loop.limit_train_batches, data.drop_last, seed)
+        self.order = DataOrder(
+            len(train.items), algorithm.batch_size, loop.limit_train_batches, data.drop_last, seed, train.shares
+        )
         self.checkpoints = Checkpoints(folder, self.settings.exp_manager, self.ranks)
         self.state = RunState(self.settings.section, train.fingerprint, self.settings.model_dump(mode="json"))
         self.logs: list[Log] = []
@@ -58,9 +63,7 @@ class Loop:
         state, total = self.state, self._total_steps()
         if checkpoint and state.step >= total:
             log.info("step %d is at or past the run's limit, so nothing is trained; raise it to go on", state.step)
-        self.algorithm.start(list(self.order.sizes(total)))
-        if checkpoint:
-            self.checkpoints.load(checkpoint, state, self.algorithm.engines)
+        self._start(checkpoint, total)
 
         with ExitStack() as stack:
             if self.ranks.is_first:
@@ -76,7 +79,9 @@ class Loop:
         if state.step < total:
             advice = "; repeat the command to go on" if resumable else ""
             log.info("stopped at the time limit, at step %d of %d%s", state.step, total, advice)
-        return Result(self.folder, None if resumable else self._export(), state.step, state.metrics)
+        return Result(
+            self.folder, None if resumable else export(self.algorithm, self.folder), state.step, state.metrics
+        )
 
     def _take_up(self, checkpoint: Path) -> None:
         saved, fresh = read_state(checkpoint), self.state
@@ -96,6 +101,22 @@ class Loop:
             log.warning("the weights are the checkpoint's, but these settings have changed: %s", "; ".join(changes))
         saved.settings = fresh.settings
         self.state = saved
+
+    def _start(self, checkpoint: Path | None, total: int) -> None:
+        algorithm, state = self.algorithm, self.state
+        algorithm.start(list(self.order.sizes(total)))
+        for role, source in algorithm.rereads.items():
+            fingerprint = source.fingerprint()
+            if state.model_fingerprints.setdefault(role, fingerprint) != fingerprint:
+                raise InputError(
+                    f"{checkpoint} does not hold the {role}'s pretrained weights, and {source.files.name} is not the "
+                    "model that its run read them from. Restore that model to resume, or give a new --out"
+                )
+        training = islice(self._upcoming(state.position), max(total - state.step, 0))
+        batches = chain(training, (items for _, items in self._validation_sets()))
+        algorithm.look_ahead(batches, read_saved_tensors(checkpoint) if checkpoint else {})
+        if checkpoint:
+            self.checkpoints.load(checkpoint, state, algorithm.engines)
 
     def _total_steps(self) -> int:
         steps, epochs = self.settings.limits()
@@ -120,8 +141,7 @@ class Loop:
         batches = self._batches(state.position)
         with progress(self.settings.section, state.step, total, self.ranks.is_first) as advance:
             while state.step < total:
-                items, state.position = next(batches)
-                report, metrics = self._step(items, is_last=state.step + 1 == total)
+                report, metrics = self._step(*next(batches), is_last=state.step + 1 == total)
                 advance(state.step, metrics)
                 out_of_time = self.ranks.from_first(time.monotonic() >= self.deadline)
                 ends = state.step == total or out_of_time
@@ -129,16 +149,18 @@ class Loop:
                 validate = saves or ends or self._is_due(loop.val_check_interval)
                 self._record(metrics, {"train": report.examples}, validate)
                 if saves and self.settings.exp_manager.create_checkpoint_callback:
-                    log.info("saved %s", self.checkpoints.save(state, self.algorithm.engines))
+                    saved = self.checkpoints.save(state, self.algorithm.engines, self.algorithm.saved_tensors())
+                    log.info("saved %s", saved)
                 if out_of_time:
                     return
 
-    def _step(self, items: Sequence[Any], is_last: bool) -> tuple[Report, Metrics]:
+    def _step(self, items: Sequence[Any], after: Position, is_last: bool) -> tuple[Report, Metrics]:
         state, started = self.state, time.perf_counter()
         state.step += 1
         state.consumed_samples += len(items)
-        report = self.algorithm.step(Step(state.step, items, self._upcoming(state.position)))
-        seconds = time.perf_counter() - started
+        report = self.algorithm.step(Step(state.step, items, self._upcoming(after), state.position))
+        state.position = after
+        seconds = time.perf_counter() - started + report.earlier_seconds
         for role, engine in self.algorithm.engines.items():
             skipped = engine.counters.skipped_in_a_row
             if skipped >= self.settings.loop.max_skipped_updates or (
@@ -162,39 +184,22 @@ class Loop:
         return report, {name if "/" in name else f"train/{name}": value for name, value in metrics.items()}
 
     def _record(self, metrics: Metrics, examples: dict[str, Sequence[Example]], validate: bool) -> None:
-        if validate and self.settings.loop.val_check_interval:
-            for name, report in self._validate():
-                metrics = metrics | {f"{name}/{key}": value for key, value in report.metrics.items()}
-                examples = examples | {name: report.examples}
-                shown = [
-                    f"{key} {report.metrics[key]:.4f}" for key in ("loss", "acc", "rewards") if key in report.metrics
-                ]
-                log.info("%s at step %d: %s", name, self.state.step, "  ".join(shown))
+        for name, items in self._validation_sets() if validate else ():
+            report = self.algorithm.validate(items)
+            metrics = metrics | {f"{name}/{key}": value for key, value in report.metrics.items()}
+            examples = examples | {name: report.examples}
+            shown = [f"{key} {value:.4f}" for key, value in report.metrics.items() if not _DETAIL.search(key)]
+            log.info("%s at step %d: %s", name, self.state.step, "  ".join(shown))
         if self.state.step <= 1:
             self.checkpoints.check_monitor(metrics)
         self.state.metrics = {name: value for name, value in metrics.items() if math.isfinite(value)}
         for each in self.logs if metrics else ():
             each.write(self.state.step, self.state.metrics, {split: rows for split, rows in examples.items() if rows})
 
-    def _validate(self) -> Iterator[tuple[str, Report]]:
-        data, limit = self.settings.model.data, self.settings.loop.limit_val_batches
+    def _validation_sets(self) -> Iterator[tuple[str, Sequence[Any]]]:
+        data, loop = self.settings.model.data, self.settings.loop
         size = data.validation_batch_size or self.algorithm.batch_size
         for split, dataset in self.algorithm.datasets.items():
-            rows = rows_within(len(dataset.items), size, limit, data.validation_drop_last)
-            if split != "train" and rows:
-                yield "val" if split == "validation" else f"val/{split}", self.algorithm.validate(dataset.items[:rows])
-
-    def _export(self) -> Path:
-        engine, target = self.algorithm.engines["model"], self.folder / "model"
-        weights = engine.export_weights(master=True)
-        if not self.ranks.is_first:
-            for _ in weights:  # each tensor takes every rank
-                pass
-            return target
-        dtype, encoder = getattr(torch, self.settings.exp_manager.export_dtype), self.algorithm.encoder
-        with writing(target) as staging:
-            write_weights(staging, engine.source, weights, dtype)
-            write_config(staging, engine.source, dtype, encoder.stop_ids, self.algorithm.prepare_export())
-            encoder.tokenizer.save_pretrained(staging)
-        log.info("wrote %s", target)
-        return target
+            rows = rows_within(len(dataset.items), size, loop.limit_val_batches, data.validation_drop_last)
+            if split != "train" and rows and loop.val_check_interval:
+                yield "val" if split == "validation" else f"val/{split}", dataset.items[:rows]

@@ -5,9 +5,10 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, field_validator
 
-from nemo_aligner.config.settings import Settings
+from nemo_aligner.config.settings import CommandSettings, Settings
 from nemo_aligner.data.settings import DataSettings
 from nemo_aligner.engine.settings import EngineSettings
+from nemo_aligner.errors import InputError
 
 
 def _count_or_fraction(value: int | float) -> int | float:
@@ -114,6 +115,11 @@ class StartModel(Settings):
     restore_from_path: str | None = None
     """`--model`: a Hugging Face model's folder or hub name."""
 
+    def required(self) -> str:
+        if not self.restore_from_path:
+            raise InputError("no model was given; pass --model with a folder or a hub name")
+        return self.restore_from_path
+
 
 class ModelSettings(EngineSettings):
     encoder_seq_length: Annotated[int, Field(ge=2)] = 4096
@@ -123,11 +129,9 @@ class ModelSettings(EngineSettings):
     data: DataSettings = DataSettings()
 
 
-class RunSettings(Settings):
+class RunSettings(CommandSettings):
     section: ClassVar[str]
     """The algorithm's name, and the field of `trainer` that holds its `LoopSettings`."""
-    base_config: ClassVar[str | None] = None
-    """A file in the package's `conf/` with the algorithm's own defaults."""
 
     pretrained_checkpoint: StartModel = StartModel()
     trainer: TrainerSettings = TrainerSettings()

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from nemo_aligner.config.load import load_settings
 from nemo_aligner.config.overrides import Override, as_overrides, literal
-from nemo_aligner.console import speak
+from nemo_aligner.console import is_first_process, speak
 from nemo_aligner.errors import InputError
 from nemo_aligner.parallel.launch import launch, world_size
 from nemo_aligner.parallel.mesh import World
@@ -19,7 +19,7 @@ from nemo_aligner.training.loop import Loop, Result
 from nemo_aligner.training.settings import RunSettings
 
 PathLike = str | os.PathLike[str]
-Data = PathLike | Iterable[PathLike] | Iterable[Mapping[str, Any]]
+Data = PathLike | Iterable[PathLike | float] | Iterable[Mapping[str, Any]]
 
 
 class Trainer:
@@ -27,7 +27,7 @@ class Trainer:
 
     Args:
         model: A Hugging Face model's folder or hub name.
-        train: A file, several files, or rows.
+        train: A file, several files, a blend as `[0.3, file, 0.7, other]`, or rows.
         val: The same, for validation.
         out: The run's folder. If it holds checkpoints, the run resumes.
         devices: Local ranks to start. Under a launcher, the process joins that job instead.
@@ -48,7 +48,7 @@ class Trainer:
         reward: PathLike | Callable[..., Any] | None = None,
         overrides: Mapping[str, Any] | Sequence[str | Override] = (),
     ) -> None:
-        speak(os.environ.get("RANK", "0") == "0")
+        speak(is_first_process())
         schema = self.algorithm.schema
         if not isinstance(model, str | os.PathLike | None):
             raise InputError(f"model must be a folder or a hub name, not {type(model).__name__}; save the model first")
@@ -63,15 +63,14 @@ class Trainer:
         rows: dict[str, Any] = {}
         for split, data in (("train", train), ("validation", val)):
             items = [data] if isinstance(data, str | os.PathLike) else None if data is None else list(data)
-            if items and all(isinstance(item, str | os.PathLike) for item in items):
+            if items and all(isinstance(item, str | os.PathLike | int | float) for item in items):
                 keys[f"model.data.data_prefix.{split}"] = items
             elif items is not None:
                 rows[split] = items
         short_forms = [literal(key, value) for key, value in keys.items() if value is not None]
-        self.settings = load_settings(schema, schema.base_config, [*short_forms, *as_overrides(overrides)])
+        self.settings = load_settings(schema, [*short_forms, *as_overrides(overrides)])
         self._given = Given(rows, reward if callable(reward) else None)
-        if not self.settings.pretrained_checkpoint.restore_from_path:
-            raise InputError("no model was given; pass --model with a folder or a hub name")
+        self.settings.pretrained_checkpoint.required()
         check_extras(self.settings.exp_manager)
 
     def fit(self) -> Result:

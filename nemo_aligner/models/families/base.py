@@ -30,16 +30,16 @@ class Family:
     """What Transformers puts before the backbone's tensor names."""
     read_config: Callable[[Any], ModelSpec]
     modules: Mapping[str, str | Stored]
-    """Our module name -> Transformers' name within the backbone, with `{}` for the layer."""
+    """Our module name -> Transformers' name within the backbone, with `{}` for the layer and the expert."""
 
     def locate(self, name: str) -> Stored:
         if name in _HEADS:
             return Stored(_HEADS[name])
         module, _, kind = name.rpartition(".")
-        layer = re.findall(r"\d+", module)
+        numbers = re.findall(r"\d+", module)
         entry = self.modules[re.sub(r"\d+", "{}", module)]
         stored = Stored(entry) if isinstance(entry, str) else entry
-        full_name = f"{self.prefix}{stored.name.format(*layer)}.{kind}"
+        full_name = f"{self.prefix}{stored.name.format(*numbers)}.{kind}"
         return replace(stored, name=full_name, transposed=stored.transposed and kind == "weight")
 
 

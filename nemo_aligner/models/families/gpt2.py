@@ -3,7 +3,7 @@
 from typing import Any
 
 from nemo_aligner.models.families.base import Family, Stored, require
-from nemo_aligner.models.layers import ACTIVATIONS
+from nemo_aligner.models.mlp import ACTIVATIONS
 from nemo_aligner.models.spec import ModelSpec
 
 
@@ -25,7 +25,8 @@ def read_config(config: Any) -> ModelSpec:
         norm_eps=config.layer_norm_epsilon,
         activation=config.activation_function,
         gated=False,
-        attention_bias=True,
+        qkv_bias=True,
+        out_bias=True,
         mlp_bias=True,
         tied=config.tie_word_embeddings,
         rope=None,

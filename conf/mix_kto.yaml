@@ -1,0 +1,10 @@
+# KTO on answers marked good or bad. examples/offline/run.sh runs it.
+pretrained_checkpoint:
+  restore_from_path: HuggingFaceTB/SmolLM2-135M-Instruct
+
+model:
+  global_batch_size: 8
+  optim:
+    lr: 1.0e-5
+  kto:
+    ref_policy_kl_penalty: 0.1

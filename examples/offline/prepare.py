@@ -1,0 +1,65 @@
+"""Cut public data sets down to what two CPU cores can train on, and hold out a part of each by prompt.
+
+Usage: prepare.py DATA_FOLDER OUT_FOLDER. docs/results.md names the files.
+"""
+
+import json
+import random
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+Row = dict[str, Any]
+
+
+def read(path: Path) -> list[Row]:
+    text = path.read_text(encoding="utf-8")
+    return json.loads(text) if path.suffix == ".json" else [json.loads(line) for line in text.split("\n") if line]
+
+
+def split(name: str, rows: list[Row], prompt: Callable[[Row], str], held_out: int, most: int | None = None) -> None:
+    """`held_out` and `most` count prompts."""
+    prompts = sorted(set(map(prompt, rows)))
+    random.Random(0).shuffle(prompts)
+    for part, chosen in (("val", set(prompts[:held_out])), ("train", set(prompts[held_out:most]))):
+        lines = [json.dumps(row) + "\n" for row in rows if prompt(row) in chosen]
+        (out / f"{name}-{part}.jsonl").write_text("".join(lines), encoding="utf-8")
+
+
+def opening(row: Row) -> str:
+    return row["messages"][0]["content"]
+
+
+def characters(row: Row) -> int:
+    return sum(len(message["content"]) for message in row["messages"])
+
+
+if __name__ == "__main__":
+    data, out = map(Path, sys.argv[1:])
+    out.mkdir(parents=True, exist_ok=True)
+
+    pairs = [
+        {"prompt": row["prompt"] + "\n\nAssistant:", **{side: " " + row[side] for side in ("chosen", "rejected")}}
+        for row in read(data / "hh-helpful-pairs.jsonl")
+        if len(row["prompt"] + row["chosen"] + row["rejected"]) < 850
+    ]
+    split("hh", pairs, lambda row: row["prompt"].split("\n\n")[0], held_out=90)
+    split("kto", [row for row in read(data / "kto-mix.json") if characters(row) < 1800], opening, held_out=20)
+
+    dolly = [
+        row for row in read(data / "dolly.jsonl") if len(row["instruction"] + row["context"] + row["response"]) < 400
+    ]
+    split("dolly", dolly, lambda row: row["instruction"], held_out=32, most=128)
+
+    # HelpSteer's prompts quote long passages. Their end holds the question.
+    ratings = [
+        {**row, "prompt": row["prompt"][-200:]} for row in read(data / "helpsteer.jsonl") if len(row["response"]) < 1200
+    ]
+    split("helpsteer", ratings, lambda row: row["prompt"], held_out=16)
+
+    exchanges = {
+        json.dumps(row["messages"][:2]): {"messages": row["messages"][:2]}
+        for row in read(data / "oasst-messages.jsonl")
+    }
+    split("oasst", [row for row in exchanges.values() if characters(row) < 1200], opening, held_out=8)

@@ -1,0 +1,69 @@
+#!/bin/bash
+# Every offline method on small public data sets: run.sh DATA_FOLDER OUT_FOLDER [STAGE...]
+# Run it from the repository's root. docs/results.md has the data files and the results.
+set -euo pipefail
+data=$1 out=$2
+shift 2
+python examples/offline/prepare.py "$data" "$out/data"
+
+# train COMMAND RECIPE DATA RUN [ARGUMENT...]
+train() {
+    nemo-aligner "$1" --config-path conf --config-name "$2" --out "$out/$4" \
+        --train "$out/data/$3-train.jsonl" --val "$out/data/$3-val.jsonl" \
+        exp_manager.create_checkpoint_callback=false "${@:5}"
+}
+
+pairs() {
+    train dpo hh_dpo hh dpo
+    train dpo hh_ipo_dpo hh ipo
+    for loss in rpo_sq rpo_bwd_kl rpo_fwd_kl; do
+        train dpo hh_rpo_dpo hh $loss model.dpo.preference_loss=$loss
+    done
+    train dpo hh_lora_dpo hh dpo-lora
+}
+
+kto() { train kto mix_kto kto kto; }
+
+spin() { train spin dolly_spin dolly spin; }
+
+distill() {
+    local teacher=HuggingFaceTB/SmolLM2-360M-Instruct
+    for part in train val; do
+        nemo-aligner topk --model $teacher --input "$out/data/dolly-$part.jsonl" --output "$out/data/topk-$part.jsonl"
+    done
+    train distill dolly_distill topk distill-stored
+    train distill dolly_distill dolly distill-live --teacher $teacher
+}
+
+attributes() {
+    for part in train val; do
+        nemo-aligner steerlm regression --input "$out/data/helpsteer-$part.jsonl" --output "$out/data/rated-$part.jsonl"
+    done
+    train rm helpsteer_rm rated attributes
+}
+
+steerlm() {
+    for part in train val; do
+        local labelled=$out/data/labelled-$part.jsonl
+        nemo-aligner steerlm chat --input "$out/data/helpsteer-$part.jsonl" --output "$labelled"
+        # Annotation adds to the file.
+        nemo-aligner steerlm annotate --model "$out/attributes/model" --input "$out/data/oasst-$part.jsonl" --output "$labelled"
+    done
+    train sft steerlm_sft labelled steerlm
+    python examples/offline/verbosity.py "$out/steerlm/model" "$out/data/dolly-val.jsonl"
+}
+
+steerlm2() {
+    for part in train val; do
+        head -n "$([ $part = train ] && echo 32 || echo 12)" "$out/data/dolly-$part.jsonl" > "$out/data/prompts.jsonl"
+        nemo-aligner steerlm sample --model "$out/steerlm/model" --reward "$out/attributes/model" \
+            --input "$out/data/prompts.jsonl" --output "$out/data/sampled-$part.jsonl" \
+            --attributes helpfulness:4,correctness:4,coherence:4,complexity:1,verbosity:1 \
+            steerlm2.num_responses=4 model.inference.length_params.max_length=48
+    done
+    train steerlm2 dolly_steerlm2 sampled steerlm2 --model "$out/steerlm/model"
+}
+
+for stage in ${@:-pairs kto spin distill attributes steerlm steerlm2}; do
+    $stage
+done

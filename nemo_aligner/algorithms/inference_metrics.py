@@ -1,0 +1,70 @@
+"""Validation metrics of generated answers, through NeMo-Aligner's `update`, `compute` and `reset`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from nemo_aligner.config.imports import create, describe
+from nemo_aligner.data.answers import Answers, Transcript
+from nemo_aligner.data.tokens import decode
+from nemo_aligner.errors import AlignerError, InputError
+from nemo_aligner.losses.base import Metrics
+from nemo_aligner.rollout.responder import Responder
+from nemo_aligner.training.algorithm import Example, Report
+
+_KEY = "trainer.sft.inference_metrics"
+_LOGGED = 4
+
+
+class InferenceMetrics:
+    def __init__(self, sections: Mapping[str, Mapping[str, Any]], answers: Answers, validates: bool) -> None:
+        if not validates:
+            raise InputError(f"{_KEY} are measured on validation rows; pass --val FILE")
+        self.answers, self.encoder = answers, answers.encoder
+        self.metrics = {name: create(section, f"{_KEY}.{name}", "metric") for name, section in sections.items()}
+        for name, metric in self.metrics.items():
+            if name == "loss":
+                raise InputError(f"{_KEY}.loss would replace val/loss; give it another name")
+            if not all(callable(getattr(metric, method, None)) for method in ("update", "compute", "reset")):
+                raise InputError(f"{_KEY}.{name} must have the methods update(batch, output), compute() and reset()")
+
+    def measure(self, rows: Sequence[Transcript], responder: Responder, seeds: Iterable[int], size: int) -> Report:
+        """Generates each row's last answer, and shows the metrics `size` rows at a time."""
+        contexts = [self.answers.context(row) for row in rows]
+        responses = responder.respond(contexts, seeds)
+        calls = []
+        for first in range(0, len(rows), size):
+            part = slice(first, first + size)
+            wanted = [row.last_answer.answer.tolist() for row in rows[part]]
+            batch = {
+                "contexts": self._padded([context.ids for context in contexts[part]]),
+                "context_lengths": torch.tensor([len(context.ids) for context in contexts[part]]),
+                "answers": self._padded(wanted),
+                "answer_texts": list(map(self.encoder.response, contexts[part], wanted)),
+                "metadata": [dict(row.record.row.fields) for row in rows[part]],
+            }
+            token_ids = [completion.sample().tokens.tolist() for completion, _ in responses[part]]
+            calls.append((batch, {"token_ids": token_ids, "predictions": [text for _, text in responses[part]]}))
+        metrics = {key: value for name in self.metrics for key, value in self._compute(name, calls).items()}
+        shown = zip(contexts[:_LOGGED], responses, strict=False)
+        return Report(
+            metrics, examples=[Example(decode(self.encoder.tokenizer, c.ids), text) for c, (_, text) in shown]
+        )
+
+    def _padded(self, rows: Sequence[Sequence[int]]) -> torch.Tensor:
+        return pad_sequence(list(map(torch.tensor, rows)), True, self.encoder.tokenizer.eos_token_id or 0)
+
+    def _compute(self, name: str, calls: Sequence[tuple[Any, Any]]) -> Metrics:
+        metric = self.metrics[name]
+        try:
+            metric.reset()
+            for batch, output in calls:
+                metric.update(batch, output)
+            result = metric.compute()
+            if isinstance(result, Mapping):
+                return {f"{name}_{key}": float(value) for key, value in result.items()}
+            return {name: float(result)}
+        except Exception as error:
+            raise AlignerError(f"{_KEY}.{name} failed with {describe(error)}") from None

@@ -1,0 +1,78 @@
+"""Kahneman-Tversky optimisation, on answers that are each marked good or bad."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from nemo_aligner.batch.sample import Sample, continued
+from nemo_aligner.console import log
+from nemo_aligner.data.pairs import is_good
+from nemo_aligner.data.records import Record
+from nemo_aligner.losses.preference import KTOLoss, KTOLossSettings, ReferencedSample
+from nemo_aligner.parallel.mesh import World
+from nemo_aligner.training.algorithm import Given
+from nemo_aligner.training.offline import Batch, Items, OfflineAlgorithm, flatten
+from nemo_aligner.training.settings import LoopSettings, ModelSettings, RunSettings, TrainerSettings
+from nemo_aligner.training.trainer import Trainer
+
+
+class KTOModelSettings(ModelSettings):
+    kto: KTOLossSettings = KTOLossSettings()
+
+
+class KTOTrainerSettings(TrainerSettings):
+    kto: LoopSettings = LoopSettings()
+
+
+class KTOSettings(RunSettings):
+    section = "kto"
+    base_config = "gpt_kto"
+
+    trainer: KTOTrainerSettings = KTOTrainerSettings()
+    model: KTOModelSettings = KTOModelSettings()
+
+
+class KTO(OfflineAlgorithm[KTOSettings]):
+    schema = KTOSettings
+
+    def __init__(self, settings: KTOSettings, world: World, given: Given) -> None:
+        super().__init__(settings, world, given)
+        self.datasets = self.splits.prepare(self._marked)
+        marks = [sample.chosen for sample in flatten(self.datasets["train"].items)]
+        log.info("train: %d good and %d bad answers", sum(marks), len(marks) - sum(marks))
+
+    def _marked(self, record: Record) -> list[ReferencedSample]:
+        paired = record.rejected is not None
+        marked = [(record.answer, True), (record.rejected, False)] if paired else [(record.answer, is_good(record.row))]
+        return [self.answers.rated(record, answer).extended(ReferencedSample, chosen=good) for answer, good in marked]
+
+    def start(self, batch_sizes: Sequence[int]) -> None:
+        super().start(batch_sizes)
+        self.reference = self.add_reference()  # the mismatched answers change with the shuffle, so it cannot be cached
+
+    def batch(self, items: Items) -> Batch:
+        samples, settings = flatten(items), self.settings.model.kto
+        baseline = 0.0
+        if others := mismatched(samples, self.sequence_length):
+            policy, reference = self.model.forward(others), self.reference.forward(others)
+            pool = policy.sample_means if settings.preference_average_log_probs else policy.sample_sums
+            baseline = max(pool(policy.values - reference.values).mean().item(), 0.0)
+        logprobs = zip(samples, self.reference.logprobs(samples), strict=True)
+        referenced = [each.extended(ReferencedSample, chosen=each.chosen, reference=value) for each, value in logprobs]
+        return Batch(referenced, KTOLoss(settings, baseline))
+
+
+def mismatched(samples: Sequence[Sample], limit: int) -> list[Sample]:
+    """Each prompt with the answer of the next sample whose prompt differs, cut to fit. None if all are alike."""
+    result = []
+    for index, sample in enumerate(samples):
+        later = (samples[(index + step) % len(samples)] for step in range(1, len(samples)))
+        other = next((each for each in later if not np.array_equal(each.prompt, sample.prompt)), None)
+        if other is None:
+            return []
+        result.append(continued(sample.prompt, other.answer[: limit - len(sample.prompt)]))
+    return result
+
+
+class KTOTrainer(Trainer):
+    algorithm = KTO

@@ -1,0 +1,118 @@
+"""Self-play fine-tuning: DPO between the data's answers and those of the previous iteration's model."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
+from typing import Any
+
+from pydantic import NonNegativeInt, PositiveInt, model_validator
+
+from nemo_aligner.data.records import Record
+from nemo_aligner.data.tokens import decode
+from nemo_aligner.losses.language import NextTokenLoss
+from nemo_aligner.losses.preference import Beta, PreferenceLoss, PreferenceSettings, ReferencedSample
+from nemo_aligner.parallel.mesh import World
+from nemo_aligner.rollout.settings import GenerationSettings
+from nemo_aligner.training.algorithm import Example, Given, Report, Step
+from nemo_aligner.training.offline import Batch, OfflineAlgorithm, flatten
+from nemo_aligner.training.settings import LoopSettings, ModelSettings, RunSettings, TrainerSettings
+from nemo_aligner.training.trainer import Trainer
+
+
+class SelfPlaySettings(GenerationSettings):
+    ref_policy_kl_penalty: Beta | list[Beta] = 0.2
+    """Beta, or a list with one for each iteration."""
+    num_logged_samples: NonNegativeInt = 4
+    """Generated answers of each step that are written to the logs."""
+
+
+class SPINModelSettings(ModelSettings):
+    spin: SelfPlaySettings = SelfPlaySettings()
+
+
+class SPINLoopSettings(LoopSettings):
+    max_iterations: PositiveInt = 3
+    """Each makes `max_epochs` passes over the data (unset: 1), and then the policy becomes the reference."""
+
+
+class SPINTrainerSettings(TrainerSettings):
+    spin: SPINLoopSettings = SPINLoopSettings()
+
+
+class SPINSettings(RunSettings):
+    section = "spin"
+    base_config = "gpt_spin"
+
+    trainer: SPINTrainerSettings = SPINTrainerSettings()
+    model: SPINModelSettings = SPINModelSettings()
+
+    @model_validator(mode="after")
+    def _has_a_beta_for_each_iteration(self) -> "SPINSettings":
+        betas, iterations = self.model.spin.ref_policy_kl_penalty, self.trainer.spin.max_iterations
+        if isinstance(betas, list) and len(betas) < iterations:
+            raise ValueError(
+                f"model.spin.ref_policy_kl_penalty has {len(betas)} entries, but trainer.spin.max_iterations is "
+                f"{iterations}; give one for each iteration"
+            )
+        return self
+
+    @property
+    def epochs_per_iteration(self) -> int:
+        epochs = super().limits()[1]
+        return 1 if epochs is None else epochs
+
+    def limits(self) -> tuple[int | None, int | None]:
+        return super().limits()[0], self.epochs_per_iteration * self.trainer.spin.max_iterations
+
+
+class SPIN(OfflineAlgorithm[SPINSettings]):
+    schema = SPINSettings
+
+    def __init__(self, settings: SPINSettings, world: World, given: Given) -> None:
+        super().__init__(settings, world, given)
+        self.loss = NextTokenLoss()  # of validation
+        self.datasets = self.splits.prepare(self._answered)
+
+    def _answered(self, record: Record) -> Sequence[Any]:
+        if record.layout == "text":
+            raise record.row.error("SPIN needs a prompt and an answer, but the row is one text")
+        transcripts = self.answers.supervised(record)
+        for each in transcripts:
+            self.answers.context(each)  # a template that cannot prompt fails now, not mid-run
+        return transcripts
+
+    def start(self, batch_sizes: Sequence[int]) -> None:
+        super().start(batch_sizes)
+        self.reference = self.add_engine("reference", self.start_model, self.settings.model, updates=None)
+        self.responder = self.responder_for(self.reference, self.settings.model.spin)
+
+    def step(self, step: Step[Sequence[Any]]) -> Report:
+        spin, rows = self.settings.model.spin, flatten(step.items)
+        iteration, epoch = divmod(step.position.epoch, self.settings.epochs_per_iteration)
+        if iteration and not epoch and not step.position.row:  # here, so that a run resumed at the boundary does it too
+            self.reference.import_weights(self.model.export_weights())
+
+        contexts = [self.answers.context(row) for row in rows]
+        generated = self.responder.respond(contexts, self.seeds("spin", step.number))
+        samples = [
+            side.extended(ReferencedSample, pair=pair, chosen=chosen)
+            for pair, (row, (completion, _)) in enumerate(zip(rows, generated, strict=True))
+            for side, chosen in ((row.last_answer, True), (completion.sample(), False))
+        ]
+        samples = [
+            replace(each, reference=x) for each, x in zip(samples, self.reference.logprobs(samples), strict=True)
+        ]
+        betas = spin.ref_policy_kl_penalty
+        beta = betas[iteration] if isinstance(betas, list) else betas
+        report = self.update(Batch(samples, PreferenceLoss(PreferenceSettings(ref_policy_kl_penalty=beta))))
+
+        metrics = {k.replace("chosen", "actual").replace("rejected", "generated"): v for k, v in report.metrics.items()}
+        metrics |= {"iteration": iteration, "avg_generated_lengths": fmean(len(each.tokens) for each, _ in generated)}
+        shown = zip(contexts[: spin.num_logged_samples], generated, strict=False)
+        return Report(
+            metrics, report.tokens, [Example(decode(self.encoder.tokenizer, c.ids), text) for c, (_, text) in shown]
+        )
+
+
+class SPINTrainer(Trainer):
+    algorithm = SPIN

@@ -1,0 +1,19 @@
+# Base config of `nemo-aligner distill`. docs/keys.md lists every key.
+model:
+  global_batch_size: 16
+  optim:
+    lr: 3.0e-5
+    weight_decay: 0.01
+    sched:
+      name: CosineAnnealing
+
+# The teacher follows the student's layout.
+teacher:
+  engine: ${model.engine}
+  tensor_model_parallel_size: ${model.tensor_model_parallel_size}
+  pipeline_model_parallel_size: ${model.pipeline_model_parallel_size}
+  sequence_parallel: ${model.sequence_parallel}
+  micro_batch_tokens: ${model.micro_batch_tokens}
+  micro_batch_size: ${model.micro_batch_size}
+  forward_micro_batch_size: ${model.forward_micro_batch_size}
+  share_prefixes: ${model.share_prefixes}

@@ -1,0 +1,13 @@
+# Base config of `nemo-aligner steerlm2`. docs/keys.md lists every key.
+model:
+  global_batch_size: 16
+  optim:
+    lr: 9.0e-6
+    weight_decay: 0.01
+    sched:
+      name: CosineAnnealing
+
+# The loss is measured from a baseline that moves with the model, so it does not rank checkpoints.
+exp_manager:
+  checkpoint_callback_params:
+    monitor: val_distance

@@ -1,0 +1,37 @@
+"""Comparing two tokenizers, and lining up their tokens of one answer."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from nemo_aligner.batch.sample import Sample
+from nemo_aligner.data.tokens import decode_after
+
+Place = tuple[int, int]
+"""Which answer of a dialogue, and how many of its characters are written. -1 is the middle of a character."""
+
+
+def vocabulary_hash(tokenizer: Any) -> str:
+    return hashlib.sha256(json.dumps(tokenizer.get_vocab(), sort_keys=True).encode()).hexdigest()[:16]
+
+
+def places(tokenizer: Any, sample: Sample) -> list[Place]:
+    """Where in the text each target begins. White space before an answer, which templates differ in, is not counted."""
+    tokens, found = sample.tokens.tolist(), []
+    answer, written, decoded, previous = -1, 0, 0, -2
+    for source in sample.sources.tolist():
+        if source != previous + 1:
+            answer, written, decoded = answer + 1, 0, source + 1
+        text = decode_after(tokenizer, tokens[max(decoded - 4, 0) : decoded], tokens[decoded : source + 1])
+        if whole := not text.endswith("\ufffd"):
+            written, decoded = written + len(text if written else text.lstrip()), source + 1
+        found.append((answer, written if whole else -1))
+        previous = source
+    return found
+
+
+def matches(ours: Sequence[Place], theirs: Sequence[Sequence[int]]) -> list[int]:
+    """For each of our targets, their target that begins at the same place, or -1."""
+    index = {tuple(place): number for number, place in enumerate(theirs) if place[1] >= 0}
+    return [index.get(place, -1) for place in ours]

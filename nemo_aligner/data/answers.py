@@ -1,0 +1,90 @@
+"""Records to samples whose targets are an answer's tokens, for every algorithm that trains a policy offline."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from nemo_aligner.batch.sample import Sample, common_prefix, ints
+from nemo_aligner.data.dataset import LengthRule, Unusable
+from nemo_aligner.data.encoder import Context, Encoder
+from nemo_aligner.data.pairs import numbers
+from nemo_aligner.data.records import Answer, Record, as_messages
+
+_SIDES = ("chosen_reward", "rejected_reward")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Transcript(Sample):
+    record: Record
+
+    @property
+    def last_answer(self) -> "Transcript":
+        """With the last run of targets alone."""
+        gaps = np.flatnonzero(np.diff(self.sources) > 1)
+        return replace(self, sources=self.sources[gaps[-1] + 1 :]) if len(gaps) else self
+
+
+class Answers:
+    def __init__(self, encoder: Encoder, lengths: LengthRule) -> None:
+        self.encoder, self.lengths = encoder, lengths
+
+    def supervised(self, record: Record) -> list[Transcript]:
+        """What SFT trains on: the row's one sequence, or all of a pack's. Of a pair, the chosen one."""
+        if record.tokenized:
+            sequences = record.tokenized[:: 2 if record.tokenized[0].reward is not None else 1]
+            return [self._transcript(record, each.ids, each.trained) for each in sequences]
+        return [self.answered(record, record.answer)]
+
+    def answered(self, record: Record, answer: Answer | None, add_eos: bool | None = None) -> Transcript:
+        record.require_text()
+        if answer is None and not record.whole:
+            raise record.row.error(f"an answer is needed, but the row has only the fields {list(record.row.fields)}")
+        if answer is not None and not any(m["content"].strip() for m in as_messages(answer, "assistant")):
+            raise Unusable("with an empty answer")
+        return self._transcript(record, *self.encoder.supervised(record, answer, add_eos))
+
+    def rated(self, record: Record, answer: Answer | None) -> Transcript:
+        """The answer that a preference is about, without earlier turns.
+
+        NeMo's preference files spell out their answers' end marker, so those get an end token by `append_eod`.
+        """
+        is_nemos = record.row.fields.keys() & {"chosen_response", "preference"}
+        transcript = self.answered(record, answer, self.encoder.settings.append_eod if is_nemos else None)
+        return transcript.last_answer if record.whole else transcript
+
+    def pairs(self, record: Record, default_rewards: Sequence[float]) -> Iterator[tuple[Transcript, Transcript, float]]:
+        """The row's pair, or a pack's: the chosen side, the rejected one, and the difference of their rewards."""
+        if record.tokenized and record.tokenized[0].reward is not None:
+            sides = [self._transcript(record, each.ids, each.trained) for each in record.tokenized]
+            rewards = [each.reward or 0.0 for each in record.tokenized]
+        elif record.rejected is not None:
+            sides = [self.rated(record, answer) for answer in (record.answer, record.rejected)]
+            rewards = [
+                default if record.row.fields.get(key) is None else numbers(record.row, key)[0]
+                for key, default in zip(_SIDES, default_rewards, strict=True)
+            ]
+        else:
+            raise record.row.error(f"a pair needs prompt/chosen/rejected, but the row is {record.layout}")
+        for first in range(0, len(sides), 2):
+            chosen, rejected = sides[first : first + 2]
+            if np.array_equal(chosen.tokens, rejected.tokens):
+                raise Unusable(f"whose two sides are the same in their first {self.lengths.limit} tokens")
+            if not (record.prompt or record.tokenized):  # two whole texts: what they begin with is the prompt
+                shared = min(common_prefix(chosen.tokens, rejected.tokens), *(each.sources[-1] + 1 for each in sides))
+                chosen, rejected = (replace(each, sources=each.sources[each.sources >= shared - 1]) for each in sides)
+            yield chosen, rejected, rewards[first] - rewards[first + 1]
+
+    def context(self, transcript: Transcript) -> Context:
+        """What to generate from, in place of the last answer."""
+        ids = transcript.last_answer.prompt.tolist()
+        return Context(ids) if transcript.record.tokenized else replace(self.encoder.prompt(transcript.record), ids=ids)
+
+    def _transcript(self, record: Record, ids: Sequence[int], trained: Sequence[bool]) -> Transcript:
+        if not any(trained[1:]):
+            raise Unusable("with no answer to train on")
+        tokens = self.lengths.fit(record, ids)
+        sources = np.flatnonzero(trained[1 : len(tokens)])
+        if not len(sources):
+            raise Unusable("whose answer was truncated away (raise model.encoder_seq_length)")
+        return Transcript(tokens=tokens, sources=ints(sources), record=record)

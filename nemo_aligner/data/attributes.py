@@ -1,0 +1,92 @@
+"""SteerLM's attribute labels, and dialogues that carry them."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from nemo_aligner.data import nemo_chat
+from nemo_aligner.data.records import NemoChat, Record, Row, Turn, as_messages
+from nemo_aligner.data.settings import ChatTokens
+
+ATTRIBUTES = (
+    *("quality", "toxicity", "humor", "creativity"),
+    *("helpfulness", "correctness", "coherence", "complexity", "verbosity"),
+)
+VALUES = range(5)
+RESPONSE_SCORES = ("log(P(a|x,y))", "log(P(y|x))", "log(Q(y|a,x))")
+"""The fields of a SteerLM 2.0 response."""
+
+# An attribute model always reads these, whatever tokens the policy's template has.
+_RATED = ChatTokens(system_turn_start="<extra_id_0>", turn_start="<extra_id_1>", label_start="<extra_id_2>")
+
+
+def checked(values: Mapping[str, Any]) -> dict[str, int]:
+    """Raises ValueError for an unknown attribute or a value off the scale."""
+    for name, value in values.items():
+        if name not in ATTRIBUTES:
+            raise ValueError(f"'{name}' is not an attribute; write name:value pairs out of {', '.join(ATTRIBUTES)}")
+        if str(value).removesuffix(".0") not in map(str, VALUES):
+            raise ValueError(f"{name} is {value!r}, but must be a whole number from 0 to 4")
+    return {name: int(float(values[name])) for name in ATTRIBUTES if name in values}
+
+
+def parse_label(label: str) -> dict[str, int]:
+    entries = (entry.partition(":") for entry in label.split(","))
+    return checked({name.strip(): value.strip() for name, _, value in entries})
+
+
+def format_label(values: Mapping[str, int]) -> str:
+    return ",".join(f"{name}:{values[name]}" for name in ATTRIBUTES if name in values)
+
+
+def label_values(row: Row, label: str) -> dict[str, int]:
+    try:
+        return parse_label(label)
+    except ValueError as error:
+        raise row.error(f"in the label '{label}', {error}") from None
+
+
+def as_chat(record: Record) -> NemoChat:
+    """Any dialogue in NeMo's form. Ratings in fields of their own, as in HelpSteer, label the last answer."""
+    if isinstance(record.prompt, NemoChat):
+        return record.prompt
+    if record.tokenized or record.layout == "text":
+        raise record.row.error(f"a dialogue or a prompt is needed, but the row is {record.layout}")
+    messages = as_messages(record.prompt, "user") + as_messages(record.answer, "assistant")
+    system = messages.pop(0)["content"] if messages and messages[0]["role"] == "system" else ""
+    turns = [Turn(message["role"].capitalize(), message["content"]) for message in messages]
+    if not turns or turns[0].speaker != "User":
+        raise record.row.error("the dialogue must open with a user's message")
+    try:
+        ratings = checked({name: value for name in ATTRIBUTES if (value := record.row.fields.get(name)) is not None})
+    except ValueError as error:
+        raise record.row.error(str(error)) from None
+    if ratings and record.answer is not None:
+        turns[-1] = replace(turns[-1], label=format_label(ratings))
+    return NemoChat(system, "User", "VALUE_TO_TEXT", tuple(turns))
+
+
+def with_answer(record: Record, text: str, label: str | None) -> Record:
+    """The record's dialogue, with this as its last answer. With no text, it is a prompt that asks for the label."""
+    chat = as_chat(record)
+    before = chat.turns if chat.turns[-1].speaker == chat.mask else chat.turns[:-1]
+    speaker = next((turn.speaker for turn in reversed(chat.turns) if turn.speaker != chat.mask), "Assistant")
+    chat = replace(chat, type="VALUE_TO_TEXT", turns=(*before, Turn(speaker, text, label)))
+    return Record(record.row, record.layout, chat, whole=True)
+
+
+def text_to_rate(chat: NemoChat, turn: int) -> str:
+    """What an attribute model reads to rate a turn: the dialogue so far without labels, and the start of one."""
+    so_far = replace(chat, type=None, turns=chat.turns[: turn + 1])
+    spans = nemo_chat.spans(so_far, _RATED)
+    closed = so_far.turns[-1].speaker != chat.mask
+    return "".join(span.text for span in spans[: -1 if closed else None]) + _RATED.label_start
+
+
+def turn_fields(turn: Turn) -> dict[str, Any]:
+    return {"from": turn.speaker, "value": turn.text, "label": turn.label}
+
+
+def chat_fields(chat: NemoChat) -> dict[str, Any]:
+    conversations = [turn_fields(turn) for turn in chat.turns]
+    return {"system": chat.system, "mask": chat.mask, "type": "VALUE_TO_TEXT", "conversations": conversations}

@@ -1,0 +1,108 @@
+"""Rows that hold token ids: NeMo-Aligner's packed files, and a teacher's stored logits."""
+
+import pickle
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import pairwise
+from typing import IO, Any
+
+import numpy as np
+
+from nemo_aligner.data.records import Record, Row, TeacherLogits, Tokenized
+from nemo_aligner.errors import InputError
+
+_IGNORED_LABEL = -100
+
+
+class _ArrayUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name == "_reconstruct" and module in ("numpy.core.multiarray", "numpy._core.multiarray"):
+            return np.empty(0).__reduce__()[0]
+        if module == "numpy" and name in ("ndarray", "dtype"):
+            return getattr(np, name)
+        raise pickle.UnpicklingError(f"it names {module}.{name}, which no packed file needs, so it is not loaded")
+
+
+def read_packs(file: IO[bytes], name: str) -> Iterator[Row]:
+    """A `.npy` file of packs. It is a pickle, in which nothing but an array of plain values is allowed."""
+    try:
+        version = np.lib.format.read_magic(file)
+        read_header = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
+        if not read_header(file)[2].hasobject:
+            raise ValueError("it holds numbers, not packs")
+        packs = list(_ArrayUnpickler(file).load())
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise InputError(f"cannot read {name} as a packed file: {error}") from None
+    if not all(isinstance(pack, dict) for pack in packs):
+        raise InputError(f"cannot read {name} as a packed file: its entries are not packs")
+    rows = [Row(pack, f"{name}, pack {number}") for number, pack in enumerate(packs, 1)]
+    # Later NeMo packers mark the position before a trained token, so no sequence of theirs ends on a mark.
+    masks = [mask for row in rows if "seq_start_id" in row.fields for mask in _sequences(row, "loss_mask")]
+    marks = {"mask_marks": "targets" if any(mask[-1] for mask in masks) else "inputs"} if masks else {}
+    return (replace(row, fields={**row.fields, **marks}) for row in rows)
+
+
+def _array(row: Row, key: str, dimensions: int = 1, kinds: str = "biu", length: int | None = None) -> np.ndarray:
+    try:
+        array = np.asarray(row.fields.get(key))
+    except ValueError:
+        array = np.asarray(None)
+    if array.ndim != dimensions or array.dtype.kind not in kinds or not array.size or not np.isfinite(array).all():
+        items = "finite numbers" if "f" in kinds else "whole numbers"
+        raise row.error(f"'{key}' must be a list of {'equally long lists of ' * (dimensions - 1)}{items}")
+    if length not in (None, len(array)):
+        raise row.error(f"'{key}' has {len(array)} entries, but {length} are needed")
+    return array
+
+
+def _sequences(row: Row, key: str) -> list[np.ndarray]:
+    """A pack's per-token field, sequence by sequence."""
+    length, starts = len(_array(row, "input_ids")), "seq_start_id" if "seq_start_id" in row.fields else "seq_boundaries"
+    bounds = _array(row, starts).tolist() + [length] * (starts == "seq_start_id")
+    if bounds[0] != 0 or bounds[-1] != length or any(a >= b for a, b in pairwise(bounds)):
+        raise row.error(f"'{starts}' must rise from 0 through the pack's {length} tokens")
+    return np.split(_array(row, key, length=length), bounds[1:-1])
+
+
+def packed_sft(row: Row, mask_marks: str) -> Record:
+    marks = row.fields.get("mask_marks", "targets") if mask_marks == "auto" else mask_marks
+    sequences = tuple(
+        Tokenized(ids.tolist(), (np.append(0, mask[:-1]) if marks == "inputs" else mask).astype(bool).tolist())
+        for ids, mask in zip(_sequences(row, "input_ids"), _sequences(row, "loss_mask"), strict=True)
+    )
+    return Record(row, f"SFT packs whose loss_mask marks {marks}", "", tokenized=sequences)
+
+
+def packed_pairs(row: Row) -> Record:
+    ids, labels = _sequences(row, "input_ids"), _sequences(row, "labels")
+    if len(ids) % 2:
+        raise row.error(f"the pack has {len(ids)} sequences, but chosen and rejected ones must alternate")
+    rewards = _array(row, "reward", kinds="iuf", length=len(ids)).tolist()
+    sequences = tuple(
+        Tokenized(each.tolist(), (label != _IGNORED_LABEL).tolist(), reward)
+        for each, label, reward in zip(ids, labels, rewards, strict=True)
+    )
+    return Record(row, "DPO packs", "", tokenized=sequences)
+
+
+def stored_logits(row: Row) -> Record:
+    tokens = _array(row, "tokens")
+    labels, mask = (
+        _array(row, key, kinds=kinds, length=len(tokens)) for key, kinds in (("labels", "iu"), ("loss_mask", "biuf"))
+    )
+    ids, logits = (
+        _array(row, key, 2, kinds, len(tokens)) for key, kinds in (("topk_token_ids", "iu"), ("topk_logits", "iuf"))
+    )
+    if ids.shape != logits.shape:
+        raise row.error("'topk_token_ids' and 'topk_logits' must have the same shape")
+    trained = mask != 0
+    if (labels[:-1] != tokens[1:])[trained[:-1]].any():
+        raise row.error("'labels' must be 'tokens' shifted left by one")
+    end = int(np.flatnonzero(trained)[-1]) + 1 if trained.any() else 1
+    teacher = TeacherLogits(ids[trained].astype(np.int64), logits[trained].astype(np.float32))
+    sequence = Tokenized(
+        [*tokens[:end].tolist(), int(labels[end - 1])], [False, *trained[:end].tolist()], teacher=teacher
+    )
+    # As Python lists, the logits would take ten times the memory.
+    small = replace(row, fields={key: value for key, value in row.fields.items() if not key.startswith("topk_")})
+    return Record(small, "top-k logits", "", tokenized=(sequence,))

@@ -1,0 +1,44 @@
+"""A language model that is run but not trained."""
+
+from functools import cached_property
+from typing import Annotated
+
+from pydantic import Field
+
+from nemo_aligner.data.answers import Answers
+from nemo_aligner.data.dataset import LengthRule
+from nemo_aligner.data.encoder import Encoder
+from nemo_aligner.engine.base import Engine
+from nemo_aligner.engine.create import compute_dtype, create_engine
+from nemo_aligner.inference.tool import InferenceModelSettings, InferenceSettings
+from nemo_aligner.models.hub import ModelFiles
+from nemo_aligner.models.source import ModelSource
+from nemo_aligner.parallel.mesh import World
+
+
+class LanguageModelSettings(InferenceModelSettings):
+    encoder_seq_length: Annotated[int, Field(ge=2)] = 4096
+    """Most tokens in a prompt and its response. The model's own limit caps it."""
+
+
+class LanguageSettings(InferenceSettings):
+    model: LanguageModelSettings = LanguageModelSettings()
+
+
+class LanguageModel:
+    """No weights load until `engine` is used, so that the rows can be checked first."""
+
+    def __init__(self, settings: LanguageSettings, world: World, name: str | None = None) -> None:
+        self.settings, self.world, model = settings, world, settings.model
+        files = ModelFiles(name or settings.pretrained_checkpoint.required())
+        self.source = ModelSource.language_model(files)
+        model.check(self.source.spec, world.group.size)
+        self.encoder = Encoder(files.tokenizer(), model.data, files.stop_ids())
+        limits = (model.encoder_seq_length, model.data.max_seq_length, self.source.spec.max_positions)
+        self.sequence_length = min(limit for limit in limits if limit)
+        self.answers = Answers(self.encoder, LengthRule(model.data, self.sequence_length, self.source.spec.vocab_size))
+
+    @cached_property
+    def engine(self) -> Engine:
+        dtype = compute_dtype(self.settings.trainer.precision, self.world.device)
+        return create_engine(self.source, self.settings.model, self.world, dtype)

@@ -1,0 +1,126 @@
+"""SteerLM's data: from ratings to labelled dialogues and regression rows, and labels from an attribute model."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from nemo_aligner.console import log
+from nemo_aligner.data.attributes import (
+    ATTRIBUTES,
+    VALUES,
+    as_chat,
+    chat_fields,
+    format_label,
+    label_values,
+    text_to_rate,
+)
+from nemo_aligner.data.layouts import Layouts
+from nemo_aligner.data.records import NemoChat, Record, Row
+from nemo_aligner.engine.create import compute_dtype
+from nemo_aligner.errors import InputError
+from nemo_aligner.inference.tool import InferenceSettings, Line, Tool, ToolSettings, chunks
+from nemo_aligner.models.hub import ModelFiles
+from nemo_aligner.parallel.mesh import World
+from nemo_aligner.rewards.base import Response
+from nemo_aligner.rewards.model import CARD_KEY, ModelReward
+
+_MISSING = -100
+
+
+class AttributeModel:
+    def __init__(self, name: str, settings: InferenceSettings, world: World) -> None:
+        files = ModelFiles(name)
+        if CARD_KEY not in files.raw_config or len(files.raw_config.get("id2label", ())) != len(ATTRIBUTES):
+            raise InputError(
+                f"{name} does not rate SteerLM's {len(ATTRIBUTES)} attributes. Train one that does with "
+                "`nemo-aligner rm`, on the rows of `nemo-aligner steerlm regression`"
+            )
+        self._reward, self._settings, self._world = ModelReward(files), settings, world
+        settings.model.check(self._reward.source.spec, world.group.size)
+        self.names = [
+            name for index, name in enumerate(ATTRIBUTES) if index not in self._reward.card.untrained_attributes
+        ]
+
+    def start(self) -> None:
+        dtype = compute_dtype(self._settings.trainer.precision, self._world.device)
+        self._reward.start(self._world, self._settings.model, dtype)
+
+    def rate(self, turns: Sequence[tuple[Row, NemoChat, int]]) -> list[dict[str, float]]:
+        """Each turn's predicted values, within the scale, of the attributes that the model was trained on."""
+        texts = [Response(Record(row, "text", text_to_rate(chat, turn), whole=True), None) for row, chat, turn in turns]
+        ratings = self._reward.attributes(texts).clamp(VALUES[0], VALUES[-1]).tolist() if texts else []
+        return [{name: rating[ATTRIBUTES.index(name)] for name in self.names} for rating in ratings]
+
+
+def _chats(settings: ToolSettings, rows: list[Row]) -> list[tuple[Row, NemoChat]]:
+    layouts = Layouts(settings.model.data)
+    return [(row, as_chat(layouts.read(row))) for row in rows]
+
+
+def _labelled_turns(chat: NemoChat) -> list[int]:
+    return [index for index, turn in enumerate(chat.turns) if turn.label is not None]
+
+
+def _rated_chats(settings: ToolSettings, rows: list[Row]) -> list[tuple[Row, NemoChat]]:
+    chats = _chats(settings, rows)
+    rated = [(row, chat) for row, chat in chats if _labelled_turns(chat)]
+    if not rated:
+        raise InputError(
+            f"no row of {settings.input_path} is rated. Give rows fields such as helpfulness and verbosity, or their "
+            "turns a label, or label them with `nemo-aligner steerlm annotate`"
+        )
+    if len(rated) < len(chats):
+        first = next(row for row, chat in chats if not _labelled_turns(chat))
+        log.warning("dropped %d without a rating; the first is %s", len(chats) - len(rated), first.where)
+    return rated
+
+
+def _chat_lines(settings: ToolSettings, rows: list[Row], world: World) -> Iterator[Line]:
+    return (chat_fields(chat) for _, chat in _rated_chats(settings, rows))
+
+
+def _regression_lines(settings: ToolSettings, rows: list[Row], world: World) -> Iterator[Line]:
+    lines = []  # all of them first, so that a bad label leaves no partial output
+    for row, chat in _rated_chats(settings, rows):
+        for turn in _labelled_turns(chat):
+            values = label_values(row, str(chat.turns[turn].label))
+            lines.append(
+                {"text": text_to_rate(chat, turn), "label": [values.get(name, _MISSING) for name in ATTRIBUTES]}
+            )
+    return iter(lines)
+
+
+def _annotated_lines(settings: InferenceSettings, rows: list[Row], world: World) -> Iterator[Line]:
+    model, chats = AttributeModel(settings.pretrained_checkpoint.required(), settings, world), _chats(settings, rows)
+    model.start()
+    for chunk in chunks(chats, 64):
+        wanted = [
+            _labelled_turns(chat) or [index for index, turn in enumerate(chat.turns) if turn.speaker != chat.mask]
+            for _, chat in chunk
+        ]
+        ratings = iter(model.rate([(*each, turn) for each, turns in zip(chunk, wanted, strict=True) for turn in turns]))
+        for (row, chat), indices in zip(chunk, wanted, strict=True):
+            turns = list(chat.turns)
+            for index in indices:
+                label = format_label({name: round(value) for name, value in next(ratings).items()})  # half to even
+                turns[index] = replace(turns[index], label=label)
+            own_fields = row.fields if "mask" in row.fields else {}
+            yield {**own_fields, **chat_fields(replace(chat, turns=tuple(turns)))}
+
+
+def _not_yet_annotated(settings: InferenceSettings, rows: list[Row], written: list[Row]) -> list[Row]:
+    def dialogue(chat: NemoChat) -> tuple[object, ...]:
+        return chat.system, *((turn.speaker, turn.text) for turn in chat.turns)
+
+    done, remaining = Counter(dialogue(chat) for _, chat in _chats(settings, written)), []
+    for row, chat in _chats(settings, rows):
+        done[dialogue(chat)] -= 1
+        if done[dialogue(chat)] < 0:
+            remaining.append(row)
+    log.info("%d of %d dialogues are in %s already", len(rows) - len(remaining), len(rows), settings.output_path)
+    return remaining
+
+
+CHAT = Tool(ToolSettings, _chat_lines)
+REGRESSION = Tool(ToolSettings, _regression_lines)
+ANNOTATE = Tool(InferenceSettings, _annotated_lines, _not_yet_annotated)

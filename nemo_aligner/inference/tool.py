@@ -1,0 +1,151 @@
+"""What those commands share: their settings, the launch, and where their lines go."""
+
+import json
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+from nemo_aligner.config.load import load_settings
+from nemo_aligner.config.overrides import Override, as_overrides, literal
+from nemo_aligner.config.settings import CommandSettings, Settings
+from nemo_aligner.console import is_first_process, log, speak
+from nemo_aligner.data.files import given_rows, is_cut_off, read_rows
+from nemo_aligner.data.records import Row
+from nemo_aligner.data.settings import DataSettings
+from nemo_aligner.engine.settings import LayoutSettings
+from nemo_aligner.errors import InputError
+from nemo_aligner.parallel.launch import launch, world_size
+from nemo_aligner.parallel.mesh import World
+from nemo_aligner.training.settings import LaunchSettings, StartModel
+from nemo_aligner.training.trainer import PathLike
+
+T = TypeVar("T")
+Line = dict[str, Any]
+Inputs = PathLike | Iterable[str | Sequence[int] | Mapping[str, Any]]
+Overrides = Mapping[str, Any] | Sequence[str | Override]
+
+
+class ReadingSettings(Settings):
+    data: DataSettings = DataSettings()
+
+
+class ToolSettings(CommandSettings):
+    input_path: str | None = None
+    """`--input`: the rows."""
+    output_path: str | None = None
+    """`--output`: a file for the lines, in place of standard output."""
+    trainer: LaunchSettings = LaunchSettings()
+    model: ReadingSettings = ReadingSettings()
+
+
+class InferenceModelSettings(LayoutSettings, ReadingSettings):
+    pass
+
+
+class InferenceSettings(ToolSettings):
+    pretrained_checkpoint: StartModel = StartModel()
+    model: InferenceModelSettings = InferenceModelSettings()
+
+
+def chunks(items: Sequence[T], size: int = 1024) -> Iterator[Sequence[T]]:
+    """The rows between two writes of results."""
+    return (items[first : first + size] for first in range(0, len(items), size))
+
+
+@dataclass(frozen=True)
+class Tool:
+    schema: type[ToolSettings]
+    lines: Callable[[Any, list[Row], World], Iterator[Line]]
+    """Runs on every rank, with the settings and all the rows."""
+    remaining: Callable[[Any, list[Row], list[Row]], list[Row]] | None = None
+    """With this, the output file is added to. It takes the rows and that file's rows, and gives those still to do."""
+
+    def call(self, model: PathLike, inputs: Inputs, devices: int | None, overrides: Overrides) -> list[Line]:
+        """From Python."""
+
+        def as_row(item: Any) -> Any:
+            return (
+                {"prompt": item} if isinstance(item, str) else {"prompt_ids": item} if isinstance(item, list) else item
+            )
+
+        short_forms = [literal("pretrained_checkpoint.restore_from_path", model), literal("trainer.devices", devices)]
+        settings = self._settings([*short_forms, *as_overrides(overrides)])
+        is_file = isinstance(inputs, str | os.PathLike)
+        rows = read_rows(os.fspath(inputs)) if is_file else given_rows(map(as_row, inputs), "input")  # type: ignore[arg-type]
+        return self._launch(settings, list(rows), list)
+
+    def run(self, overrides: Sequence[Override]) -> None:
+        """From the command line."""
+        settings = self._settings(overrides)
+        if not settings.input_path:
+            raise InputError("no input was given; pass --input FILE")
+        rows = list(read_rows(settings.input_path))
+        if not settings.output_path:
+            self._launch(settings, rows, _print)
+            return
+        output = Path(settings.output_path).expanduser()
+        if output.is_dir():
+            raise InputError(f"the output {output} is a folder; name a file")
+        if output.exists() and output.samefile(Path(settings.input_path).expanduser()):
+            raise InputError(f"the output {output} is also the input; name another file")
+        if self.remaining and output.exists():
+            rows = self.remaining(settings, rows, list(read_rows(str(output), cut_off_end=True)))
+        self._launch(settings, rows, partial(_write, output, appends=bool(self.remaining)))
+
+    def _settings(self, overrides: Sequence[Override]) -> ToolSettings:
+        speak(is_first_process())
+        return load_settings(self.schema, overrides)
+
+    def _launch(self, settings: ToolSettings, rows: list[Row], consume: Callable[[Iterator[Line]], Any]) -> Any:
+        size = world_size(settings.trainer.devices, settings.trainer.num_nodes)
+        return launch(partial(_drain, partial(self.lines, settings, rows), consume), size)
+
+
+def _drain(lines: Callable[[World], Iterator[Line]], consume: Callable[[Iterator[Line]], Any], world: World) -> Any:
+    """Only the first rank writes. The others take part in computing each line."""
+    if world.group.is_first or consume is list:
+        return consume(lines(world))
+    for _ in lines(world):
+        pass
+
+
+def _print(lines: Iterator[Line]) -> None:
+    for line in lines:
+        print(json.dumps(line), flush=True)
+
+
+def _end_last_line(file: IO[bytes]) -> None:
+    file.seek(0)
+    for last in deque(file, maxlen=1):
+        if is_cut_off(last):
+            file.truncate(file.tell() - len(last))
+        elif not last.endswith(b"\n"):
+            file.write(b"\n")
+
+
+def _write(path: Path, lines: Iterator[Line], appends: bool) -> None:
+    """A file that is not added to is replaced only when its last line is written."""
+    draft = path if appends or (path.exists() and not path.is_file()) else path.with_name(f".unfinished-{path.name}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = draft.open("a+b" if appends else "wb")
+    except OSError as error:
+        raise InputError(f"cannot write to {path}: {error.strerror}; give another --output") from None
+    count = 0
+    try:
+        with file:
+            if appends:
+                _end_last_line(file)
+            for line in lines:
+                file.write(json.dumps(line).encode() + b"\n")
+                file.flush()
+                count += 1
+        draft.replace(path)
+    finally:
+        if draft != path:
+            draft.unlink(missing_ok=True)
+    log.info("wrote %d rows to %s", count, path)

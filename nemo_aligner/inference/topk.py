@@ -1,0 +1,69 @@
+"""`topk`: a teacher's likeliest tokens at each position, as rows for `distill`."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from pydantic import NonNegativeInt, PositiveInt
+
+from nemo_aligner.batch.outputs import Likeliest, Needs
+from nemo_aligner.batch.sample import continued
+from nemo_aligner.data.alignment import places, vocabulary_hash
+from nemo_aligner.data.dataset import usable
+from nemo_aligner.data.layouts import Layouts
+from nemo_aligner.data.records import Row
+from nemo_aligner.errors import InputError
+from nemo_aligner.inference.model import LanguageModel, LanguageSettings
+from nemo_aligner.inference.tool import Line, Tool, chunks
+from nemo_aligner.parallel.mesh import World
+
+
+class TopKSettings(LanguageSettings):
+    base_config = "compute_topk_logits"
+    aliases = (
+        (r"data\.data\.file_path", "input_path"),
+        (r"data\.data\.(m(?:ax|in)_seq_length|prompt_template|label_key|add_[be]os)", r"model.data.\1"),
+        (r"data\.(chat_prompt_tokens\.\w+)", r"model.data.\1"),
+        (r"batch_size|model\.global_batch_size", "rows_per_write"),
+        (r"forward_micro_batch_size", "model.forward_micro_batch_size"),
+    )
+
+    top_k: PositiveInt = 100
+    """Tokens to store at each position."""
+    start_from_idx: NonNegativeInt = 0
+    """The first row to use, counted from 0."""
+    end_at_idx: NonNegativeInt | None = None
+    """The last one. Unset: the file's last."""
+    rows_per_write: PositiveInt = 64
+    """Rows whose logits are held in memory at once."""
+
+
+def _lines(settings: TopKSettings, rows: list[Row], world: World) -> Iterator[Line]:
+    teacher, layouts = LanguageModel(settings, world), Layouts(settings.model.data)
+    tokenizer = teacher.encoder.tokenizer
+    known = min(len(tokenizer), teacher.source.spec.vocab_size)  # a student may pad its embedding differently
+    if settings.top_k > known:
+        raise InputError(f"top_k={settings.top_k} exceeds the model's {known} tokens")
+    indices = {id(row): index for index, row in enumerate(rows)}
+    wanted = rows[settings.start_from_idx : None if settings.end_at_idx is None else settings.end_at_idx + 1]
+    kept = usable("input", str(settings.input_path), list(map(layouts.read, wanted)), teacher.answers.supervised)
+    needs, vocabulary = Needs(candidates=Likeliest(settings.top_k, known)), vocabulary_hash(tokenizer)
+    for chunk in chunks([each for _, transcripts in kept for each in transcripts], settings.rows_per_write):
+        outputs = teacher.engine.forward([continued(each.tokens[:1], each.tokens[1:]) for each in chunk], needs)
+        columns = (outputs.split(outputs.tensors[name]) for name in ("candidate_ids", "candidate_logprobs"))
+        for each, ids, logprobs in zip(chunk, *columns, strict=True):
+            record, logprobs = each.record, logprobs.double()
+            line = {
+                "tokens": each.tokens[:-1].tolist(),
+                "labels": each.tokens[1:].tolist(),
+                "loss_mask": np.isin(np.arange(len(ids)), each.sources).astype(int).tolist(),
+                "topk_logits": (logprobs - logprobs[:, :1]).round(decimals=6).tolist(),
+                "topk_token_ids": ids.tolist(),
+                "log_sum_exp_logits": (-logprobs[:, 0]).round(decimals=6).tolist(),
+                "index": indices.get(id(record.row)),
+                "vocabulary": vocabulary,
+            }
+            # With these, a student that has another tokenizer can encode the row for itself.
+            yield line if record.tokenized else {**line, "source": record.row.fields, "places": places(tokenizer, each)}
+
+
+TOPK = Tool(TopKSettings, _lines)

@@ -1,0 +1,187 @@
+"""Adapters to and from the PEFT library's folders.
+
+PEFT adapts the matrices of a loaded Transformers model. Those are the stored ones, but for experts: a layer's are
+stacked into `gate_up_proj` and `down_proj`, and so are their adapters.
+"""
+
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nemo_aligner.errors import InputError
+from nemo_aligner.models.export import save_tensors
+from nemo_aligner.models.families.base import Family, require
+from nemo_aligner.models.hub import HubFolder, open_weights
+from nemo_aligner.models.source import ModelSource
+from nemo_aligner.models.spec import Adapter
+
+_PREFIX = "base_model.model."
+_EXPERT = re.compile(r"layers\.(\d+)\.experts\.(\d+)\.(\w+)")
+_VARIANTS = (
+    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "layer_replication", "alora_invocation_tokens"),
+    *("trainable_token_indices", "arrow_config", "kasa_config", "monteclora_config"),
+)
+
+Factors = tuple[Tensor, Tensor]
+
+
+def matrix_of(family: Family, projection: str) -> str:
+    """A key that projections share if a loaded Transformers model holds them as one matrix."""
+    if match := _EXPERT.fullmatch(projection):
+        return f"{_stack_of(family, projection)}.{match[2]}"
+    return _module_of(family, projection)
+
+
+def _module_of(family: Family, projection: str) -> str:
+    return family.locate(f"{projection}.weight").name.removesuffix(".weight")
+
+
+def _stack_of(family: Family, projection: str) -> str | None:
+    """The bare parameter that holds an expert's or a router's matrix."""
+    mlp = f"{family.prefix}layers.{projection.split('.')[1]}.mlp"
+    if match := _EXPERT.fullmatch(projection):
+        return f"{mlp}.experts.{'down_proj' if match[3] == 'down' else 'gate_up_proj'}"
+    return f"{mlp}.gate.weight" if projection.endswith(".router") else None
+
+
+def _wrapper_of(parameter: str, with_down: bool) -> str:
+    """PEFT wraps a module once per adapted parameter, the last one outermost."""
+    module, _, name = parameter.rpartition(".")
+    return f"{module}.base_layer" if name == "gate_up_proj" and with_down else module
+
+
+def read_adapter(name: str, source: ModelSource) -> tuple[dict[str, Adapter], dict[str, Tensor]]:
+    """The adapters in a PEFT folder, and their tensors under our names, with a reward head if it has one."""
+    folder = HubFolder(name, "adapter")
+    config = folder.read_json("adapter_config.json")
+    if not config:
+        hint = f". Did you mean {folder.folder / 'adapter'}?" if (folder.folder / "adapter").is_dir() else ""
+        raise InputError(f"{name} has no adapter_config.json, so it is not a PEFT adapter{hint}")
+    try:
+        require("peft_type", config.get("peft_type"), ["LORA"])
+        require("bias", config.get("bias", "none"), ["none"])
+        # Other ways to start, such as PiSSA, change the base model's weights too.
+        require(
+            "init_lora_weights", config.get("init_lora_weights", True), [True, False, "gaussian", "eva", "orthogonal"]
+        )
+        for option in _VARIANTS:
+            require(option, config.get(option) or None, [None])
+    except InputError as error:
+        raise InputError(f"the adapter {name}: {error}") from None
+    files = folder.weight_files(("adapter_model.safetensors", "adapter_model.bin"))
+    stored = {key.removeprefix(_PREFIX): value.float() for path in files for key, value in open_weights(path).items()}
+
+    tensors: dict[str, Tensor] = {}
+    shapes, adapters, used = source.spec.shapes(), {}, set()
+    for projection in source.spec.projections():
+        if not (found := _find(stored, source, projection)):
+            continue
+        module, target, owner, (a, b) = found
+        used |= {f"{module}.lora_A.weight", f"{module}.lora_B.weight"}
+        if (len(b), a.shape[1]) != shapes[f"{projection}.weight"] or len(a) != b.shape[1]:
+            raise InputError(
+                f"{module} in the adapter {name} does not fit {source.files.name}; give its base as --model"
+            )
+        patterns = (config.get("alpha_pattern") or {}).items()
+        alpha = next((v for k, v in patterns if re.fullmatch(rf"(.*\.)?({k})", target)), config.get("lora_alpha", 8))
+        scale = alpha / (math.sqrt(len(a)) if config.get("use_rslora") else len(a))
+        adapters[projection] = Adapter(f"{owner}.lora_a", len(a), scale)
+        tensors |= {f"{owner}.lora_a": a, f"{projection}.lora_b": b}
+    if "score.weight" in stored and tuple(stored["score.weight"].shape) == shapes.get("score.weight"):
+        tensors["score.weight"] = stored.pop("score.weight")
+    if unused := sorted(stored.keys() - used):
+        raise InputError(
+            f"the adapter {name} holds {unused[0]}, which has no place in {source.files.name} as it is used here. "
+            "Give its base as --model, or merge it with PEFT first"
+        )
+    if not adapters:
+        raise InputError(f"the adapter {name} holds no LoRA weights")
+    return adapters, tensors
+
+
+def _find(stored: Mapping[str, Tensor], source: ModelSource, projection: str) -> tuple[str, str, str, Factors] | None:
+    """A projection's factors, after PEFT's module and target for them, and the projection that A is named for."""
+
+    def factors(module: str) -> Factors | None:
+        a, b = (stored.get(f"{module}.lora_{factor}.weight") for factor in "AB")
+        return None if a is None or b is None else (a, b)
+
+    family, (layer, _, part) = source.family, projection.rpartition(".")
+    module, place = _module_of(family, projection), family.locate(f"{projection}.weight")
+    if found := factors(module):
+        return (
+            module,
+            module,
+            f"{layer}.q" if place.slot else projection,
+            (found[0], found[1].chunk(place.slots)[place.slot]),
+        )
+    if not (stack := _stack_of(family, projection)):
+        return None
+    module = _wrapper_of(stack, with_down=factors(_wrapper_of(stack, True)) is not None)
+    if not (found := factors(module)):
+        return None
+    if not (match := _EXPERT.fullmatch(projection)):
+        return module, stack, projection, found
+    assert source.spec.experts
+    count, size, expert = source.spec.experts.count, source.spec.experts.ffn_size, int(match[2])
+    a, b = found[0].chunk(count)[expert], found[1][:, expert::count]
+    if (a.shape[1] == size and len(b) == source.spec.hidden_size) != (part == "down"):
+        return None  # the one wrapper is the other stack's
+    return (
+        module,
+        stack,
+        f"{layer}.gate" if part == "up" else projection,
+        (a, b if part == "down" else b.chunk(2)[part == "up"]),
+    )
+
+
+def write_adapter(folder: Path, source: ModelSource, trained: Mapping[str, Tensor], dropout: float) -> None:
+    family, adapters = source.family, source.spec.adapters
+    by_matrix: dict[str, list[str]] = {}
+    for projection in adapters:
+        by_matrix.setdefault(matrix_of(family, projection), []).append(projection)
+    targets: dict[str, list[Factors]] = {}
+    scales, parameters = {}, set()
+    for names in by_matrix.values():
+        stack = _stack_of(family, names[0])
+        target = stack or _module_of(family, names[0])
+        a_names, bs = dict.fromkeys(adapters[name].a for name in names), [trained[f"{name}.lora_b"] for name in names]
+        b = torch.cat(bs) if len(a_names) == 1 else torch.block_diag(*bs)
+        targets.setdefault(target, []).append((torch.cat([trained[name] for name in a_names]), b))
+        scales[target] = adapters[names[0]].scale
+        parameters |= {stack} if stack else set()
+
+    tensors = {"score.weight": trained["score.weight"]} if source.spec.scalars else {}
+    for target, stacked in targets.items():
+        with_down = target.replace("gate_up_proj", "down_proj") in targets
+        module = _wrapper_of(target, with_down) if target in parameters else target
+        tensors[f"{module}.lora_A.weight"] = torch.cat([a for a, _ in stacked])
+        tensors[f"{module}.lora_B.weight"] = torch.stack([b for _, b in stacked], dim=2).flatten(1)
+    save_tensors({_PREFIX + key: value for key, value in tensors.items()}, folder / "adapter_model.safetensors")
+
+    sizes = {target: (len(each[0][0]), scales[target] * len(each[0][0])) for target, each in targets.items()}
+    (rank, alpha), _ = Counter(sizes.values()).most_common(1)[0]
+    config: dict[str, Any] = {
+        "peft_type": "LORA",
+        "task_type": "SEQ_CLS" if source.spec.scalars else "CAUSAL_LM",
+        "base_model_name_or_path": source.files.location,
+        "r": rank,
+        "lora_alpha": alpha,
+        "rank_pattern": {re.escape(target): size for target, (size, _) in sizes.items() if size != rank},
+        "alpha_pattern": {re.escape(target): size for target, (_, size) in sizes.items() if size != alpha},
+        "lora_dropout": 0.0 if parameters else dropout,  # PEFT has none for bare parameters
+        "target_modules": sorted(targets.keys() - parameters),
+        "target_parameters": sorted(parameters) or None,
+        "modules_to_save": ["score"] if source.spec.scalars else None,
+        "fan_in_fan_out": family.locate(f"{next(iter(adapters))}.weight").transposed,
+        "bias": "none",
+        "inference_mode": True,
+    }
+    (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")

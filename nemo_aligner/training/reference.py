@@ -1,0 +1,53 @@
+"""The start model's log-probs of fixed samples, computed once so that no frozen copy has to be held."""
+
+import hashlib
+import time
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from nemo_aligner.batch.sample import Sample
+from nemo_aligner.engine.base import Engine
+from nemo_aligner.training.progress import progress
+
+
+def _key(sample: Sample) -> int:
+    digest = hashlib.blake2b(sample.tokens.tobytes() + b"/" + sample.sources.tobytes(), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)
+
+
+class ReferenceLogprobs:
+    """Keyed by a sample's content, so a saved value can never be taken for another sample's."""
+
+    def __init__(self, saved: Mapping[str, Tensor]) -> None:
+        columns = (saved[name].tolist() if saved else [] for name in ("reference_keys", "reference_logprobs"))
+        self._logprobs: dict[int, float] = dict(zip(*columns, strict=True))
+        self._seconds: dict[int, float] = {}
+
+    def __getitem__(self, sample: Sample) -> float:
+        return self._logprobs[_key(sample)]
+
+    def compute(self, engine: Engine, batches: Iterable[Sequence[Sample]], visible: bool) -> None:
+        """Collective. Each batch is packed as it will be in training, so the first log-ratios are exactly 0."""
+        seen, work = set(self._logprobs), []
+        for batch in batches:
+            if new := [sample for sample in batch if _key(sample) not in seen]:
+                seen.update(map(_key, new))
+                work.append(new)
+        with progress("reference", 0, len(work), visible and bool(work)) as advance:
+            for done, samples in enumerate(work, 1):
+                started, keys = time.perf_counter(), list(map(_key, samples))
+                self._logprobs.update(zip(keys, engine.logprobs(samples), strict=True))
+                self._seconds.update(dict.fromkeys(keys, (time.perf_counter() - started) / len(set(keys))))
+                advance(done, {})
+
+    def claim_seconds(self, samples: Iterable[Sample]) -> float:
+        """The time that these samples' log-probs took, unless it has been claimed before."""
+        return sum(self._seconds.pop(_key(sample), 0.0) for sample in samples)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {
+            "reference_keys": torch.tensor(list(self._logprobs), dtype=torch.int64),
+            "reference_logprobs": torch.tensor(list(self._logprobs.values()), dtype=torch.float64),
+        }
