@@ -6,7 +6,9 @@ import torch
 import transformers
 
 from nemo_aligner.console import log
-from tests import runs, tiny
+
+pytest.register_assert_rewrite("tests.runs")
+from tests import runs, tiny  # noqa: E402
 
 torch.set_num_threads(1)
 transformers.logging.disable_progress_bar()
@@ -28,6 +30,12 @@ def gpt2(tmp_path_factory):
     """Its tokenizer has no start token, pad token or chat template, and its config asks for dropout."""
     tokenizer = tiny.make_tokenizer(template=None, special=(), eos="<|endoftext|>")
     return tiny.make_model(tmp_path_factory.mktemp("gpt2"), "gpt2", tokenizer)
+
+
+@pytest.fixture(scope="session")
+def teacher(tmp_path_factory):
+    """With `llama`'s tokenizer, and an embedding padded beyond it."""
+    return tiny.make_model(tmp_path_factory.mktemp("teacher"), seed=1, num_hidden_layers=3, vocab_size=320)
 
 
 @pytest.fixture(scope="session")

@@ -11,8 +11,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from nemo_aligner import PPOTrainer, RewardModelTrainer, SFTTrainer
+import nemo_aligner
 from nemo_aligner.batch.sample import Sample, ints
+from nemo_aligner.cli.parser import COMMANDS
 from nemo_aligner.engine.base import Training
 from nemo_aligner.engine.create import create_engine
 from nemo_aligner.engine.schedule import Schedule
@@ -25,8 +26,24 @@ from tests import tiny
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")
 TOLERANCE = {"rtol": 1e-4, "atol": 1e-5}
-TRAINERS = {"sft": SFTTrainer, "rm": RewardModelTrainer, "ppo": PPOTrainer}
-ROWS = {"sft": tiny.chat_rows, "rm": tiny.pair_rows, "ppo": tiny.prompt_rows}
+TRAINERS = {name: getattr(nemo_aligner, command.trainer) for name, command in COMMANDS.items() if command.trainer}
+ROWS = {
+    "sft": tiny.chat_rows,
+    "rm": tiny.pair_rows,
+    "ppo": tiny.prompt_rows,
+    "dpo": tiny.pair_rows,
+    "kto": tiny.marked_rows,
+    "spin": tiny.chat_rows,
+    "steerlm2": tiny.steered_rows,
+    "distill": tiny.chat_rows,
+}
+STEP_RATE = 8.0  # large, so that a gradient survives being read off the weights
+LORA = {
+    "model.peft.peft_scheme": "lora",
+    "model.peft.lora_tuning.target_modules": ["all"],
+    "model.peft.lora_tuning.adapter_dim": 3,
+    "model.peft.lora_tuning.alpha": 6,
+}
 SGD = {"model.optim.name": "sgd", "model.optim.lr": 0.05, "~model.optim.sched": None}
 PPO = {
     "model.ppo.num_rollout_samples": 8,
@@ -34,6 +51,10 @@ PPO = {
     "model.ppo.sampling_params.end_strings": ["a", "t"],
     "model.ppo.num_logged_samples": 8,
 }
+
+
+def section(algorithm):
+    return TRAINERS[algorithm].algorithm.schema.section
 
 
 def layout(tp=1, pp=1, dp=1, **model):
@@ -45,6 +66,8 @@ def train(algorithm, model, out, *overrides, rows=None, **arguments):
     """Three steps of 8 rows, unless the overrides say otherwise."""
     merged = {"trainer.max_steps": 3, "model.global_batch_size": 8, "trainer.precision": 32}
     merged["exp_manager.create_tensorboard_logger"] = False
+    if algorithm == "spin":
+        merged["model.spin.length_params.max_length"] = 6
     if algorithm == "ppo":
         merged |= PPO
         arguments.setdefault("reward", tiny.count_letter)
@@ -99,6 +122,28 @@ def transformers_logprobs(model, tokens, temperature=1.0):
     ids = torch.tensor([list(tokens)])
     logprobs = (model(ids).logits[0, :-1].float() / temperature).log_softmax(-1)
     return logprobs.gather(1, ids[0, 1:, None])[:, 0]
+
+
+def transformers_sum(model, prompt, answer):
+    """The log-prob of some ids after others."""
+    return transformers_logprobs(model, [*prompt, *answer])[len(prompt) - 1 :].sum()
+
+
+def assert_sgd_step(result, model, loss):
+    """The run's last step, without clipping or decay, has this Transformers model's loss and gradient."""
+    loss.backward()
+    assert result.metrics["train/loss"] == pytest.approx(loss.item(), rel=1e-4, abs=1e-6)
+    trained = dict(type(model).from_pretrained(result.model).named_parameters())
+    ours = {name: (start - trained[name]) / STEP_RATE for name, start in model.named_parameters()}
+    theirs = {name: start.grad for name, start in model.named_parameters()}
+    largest = max(gradient.abs().max().item() for gradient in theirs.values())
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4 * largest)
+
+
+def one_step(algorithm):
+    """Keys for `assert_sgd_step`."""
+    keys = {"trainer.max_steps": 1, f"trainer.{section(algorithm)}.gradient_clip_val": 0, "model.data.shuffle": False}
+    return SGD | keys | {"model.optim.lr": STEP_RATE, "model.optim.weight_decay": 0}
 
 
 def python(*words):

@@ -37,7 +37,25 @@ def words(llama, tmp_path):
         ("sft trainer.precision=16", "trainer.precision='16': input should be '32'"),
         ("sft trainer.sft.limit_val_batches=1.5", "a fraction between"),
         ("sft exp_manager.max_time_per_run=90", "DD:HH:MM:SS"),
-        ("sft model.peft.peft_scheme=lora", "LoRA is not supported yet"),
+        ("sft model.peft.peft_scheme=ptuning", "input should be 'none' or 'lora'"),
+        ("sft model.peft.lora_tuning.target_modules=[attention_kqv]", "'attention_kqv' is not a target"),
+        ("sft model.peft.restore_from_path=adapter", "set peft_scheme=lora"),
+        ("sft model.data.data_prefix.train=[0.5,a,b]", "a positive weight before each file"),
+        ("sft trainer.sft.inference_metrics.f1._target_=nemo_aligner.text_metrics.WordF1", "pass --val"),
+        ("dpo model.dpo.ref_policy_kl_penalty=0", "ref_policy_kl_penalty=0: beta must be above 0"),
+        ("kto model.kto.ref_policy_kl_penalty=0", "ref_policy_kl_penalty=0: beta must be above 0"),
+        ("spin model.spin.ref_policy_kl_penalty=0", "beta must be above 0"),
+        ("spin model.spin.ref_policy_kl_penalty=[0.1,0,0.1]", "beta must be above 0"),
+        ("spin model.spin.ref_policy_kl_penalty=[0.1,0.2]", "has 2 entries, but trainer.spin.max_iterations is 3"),
+        ("dpo model.dpo.preference_loss_weight=0", "model.dpo: preference_loss_weight and sft_loss_weight are both 0"),
+        ("kto model.kto.desirable_loss_weight=0 model.kto.undesirable_loss_weight=0", "are both 0"),
+        ("distill model.knowledge_distillation.kd_loss_weight=0", "kd_loss_weight and sft_loss_weight are both 0"),
+        ("dpo model.dpo.preference_loss=rpo", "preference_loss='rpo': unknown loss; use dpo, ipo, rpo_sq"),
+        ("distill model.knowledge_distillation.kd_loss=kl", "input should be 'fwd_kl' or 'bwd_kl'"),
+        ("dpo", "line 1: a pair needs prompt/chosen/rejected, but the row is messages"),
+        ("kto", "line 1: a 'label' of true or false is needed"),
+        ("distill", "line 1: the row holds no teacher's logits; pass --teacher"),
+        ("steerlm2", "line 1: the row has no 'responses'"),
         ("sft model.tensor_model_parallel_size=2", "needs a multiple of 2 ranks, but the job has 1"),
         ("sft model.tensor_model_parallel_size=4", "exceeds the model's 3 key-value heads"),
         ("sft model.pipeline_model_parallel_size=6", "exceeds the model's 5 layers"),
@@ -129,7 +147,7 @@ def test_deleting_a_key_restores_its_default_and_aliases_obey_the_order():
 
 @pytest.mark.parametrize("recipe", sorted((runs.ROOT / "conf").glob("*.yaml")), ids=lambda path: path.stem)
 def test_every_recipe_is_valid(recipe):
-    trainer = {"sft": SFTTrainer, "rm": RewardModelTrainer, "ppo": PPOTrainer}[recipe.stem.rpartition("_")[2]]
+    trainer = runs.TRAINERS[recipe.stem.rpartition("_")[2]]
     wanted = yaml.safe_load(recipe.read_text())["model"]["optim"]["lr"]
     assert trainer("m", overrides=read_config(recipe)).settings.model.optim.lr == wanted
 

@@ -1,10 +1,14 @@
 """The result depends on the data, the seed and the global batch, and on nothing else."""
 
 import functools
+import multiprocessing
+import os
+import signal
 
 import pytest
 import torch
 
+from nemo_aligner.engine.torch_engine import TorchEngine
 from nemo_aligner.parallel.launch import launch
 from tests import runs
 from tests.runs import SGD, layout
@@ -29,39 +33,97 @@ RL = {
     "model.optim.lr": 0.01,
     "critic.optim.lr": 0.01,
 }
+OWN_KEYS = {
+    "ppo": RL,
+    "dpo": {"model.dpo.sft_loss_weight": 0.01},
+    "spin": {"trainer.spin.limit_train_batches": 2, "model.spin.ref_policy_kl_penalty": [0.05, 0.1, 0.2]},
+    "distill": {"model.data.top_k": 7, "model.knowledge_distillation.sft_loss_weight": 0.3},
+    "steerlm2": {"model.optim.lr": 0.01},
+}
+TUNINGS = {"full": {}, "lora": runs.LORA}
+EVERY_AXIS = ["tp2-sequence", "pp2", "dp2", "micro-batch-2"]
+BASIC = ["sft", "rm", "ppo"]  # between them, they use each part of the engine that a layout can get wrong
+
+
+def train_and_die(algorithm, model, out, *arguments, **named):
+    def step(self, real=TorchEngine.step):
+        metrics = real(self)
+        if (out / "checkpoints/step_00000002").exists():
+            os.kill(os.getpid(), signal.SIGKILL)
+        return metrics
+
+    TorchEngine.step = step
+    torch.set_num_threads(1)
+    runs.train(algorithm, model, out, *arguments, **named)
+
+
+def killed_in_step_3(*arguments, **named):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["nemo_aligner.parallel.preload"])
+    process = context.Process(target=train_and_die, args=arguments, kwargs=named)
+    process.start()
+    process.join(120)
+    assert process.exitcode == -signal.SIGKILL
 
 
 @pytest.fixture(scope="module")
-def run(llama, gpt2, reward_model, tmp_path_factory):
-    def train(algorithm, family, *overrides, rows=None):
+def run(llama, gpt2, teacher, reward_model, tmp_path_factory):
+    def train(algorithm, family, *overrides, rows=None, out=None, start=runs.train):
         model = {"llama": llama, "gpt2": gpt2}[family]
-        reward = {"reward": reward_model} if (algorithm, family) == ("ppo", "llama") else {}
-        settings = [SGD, RL if algorithm == "ppo" else {}, *overrides]
-        validation = runs.ROWS[algorithm](5, seed=1)
-        return runs.train(
-            algorithm, model, tmp_path_factory.mktemp("run"), *settings, rows=rows, val=validation, **reward
-        ).out
+        others = {("ppo", "llama"): {"reward": reward_model}, ("distill", "llama"): {"teacher": teacher}}
+        out = out or tmp_path_factory.mktemp("run")
+        saves = {f"trainer.{runs.section(algorithm)}.save_interval": 2}
+        start(
+            algorithm,
+            model,
+            out,
+            *[SGD, saves, OWN_KEYS.get(algorithm, {}), *overrides],
+            rows=rows,
+            val=runs.ROWS[algorithm](5, seed=1),
+            **others.get((algorithm, family), {}),
+        )
+        return out
 
-    train.alone = functools.cache(train)
+    train.alone = functools.cache(lambda algorithm, family, tuning="full": train(algorithm, family, TUNINGS[tuning]))
     return train
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("name", [*EVERY_AXIS, "killed"])
+@pytest.mark.parametrize("tuning", TUNINGS)
 @pytest.mark.parametrize("algorithm", runs.TRAINERS)
-def test_three_steps_match_one_process(run, algorithm, name):
+def test_every_algorithm_matches_one_uninterrupted_process(run, tmp_path, algorithm, tuning, name):
+    """The kill comes in step 3, after SPIN's first iteration has ended and been saved."""
+    if name == "killed":
+        run(algorithm, "llama", TUNINGS[tuning], out=tmp_path, start=killed_in_step_3)
+        assert runs.series(tmp_path, "step") == [0, 1, 2] and (tmp_path / "checkpoints/step_00000002").exists()
+    out = run(algorithm, "llama", TUNINGS[tuning], LAYOUTS.get(name, {}), out=tmp_path)
+    runs.assert_same_run(out, run.alone(algorithm, "llama", tuning), exact=name == "killed")
+
+
+@pytest.mark.parametrize("name", sorted(LAYOUTS.keys() - EVERY_AXIS))
+@pytest.mark.parametrize("algorithm", BASIC)
+def test_further_layouts(run, algorithm, name):
     runs.assert_same_run(run(algorithm, "llama", LAYOUTS[name]), run.alone(algorithm, "llama"))
 
 
 @pytest.mark.parametrize("name", ["tp2", "pp3", "2x2x2"])
-@pytest.mark.parametrize("algorithm", runs.TRAINERS)
+@pytest.mark.parametrize("algorithm", BASIC)
 def test_gpt2_with_its_biases_and_learned_positions(run, algorithm, name):
     runs.assert_same_run(run(algorithm, "gpt2", LAYOUTS[name]), run.alone(algorithm, "gpt2"))
 
 
+@pytest.mark.parametrize(("algorithm", "family"), [("dpo", "gpt2"), ("ppo", "llama")])
+def test_lora_on_every_axis_at_once(run, algorithm, family):
+    reshard = {"trainer.ppo.trt_llm.reshard": True} if algorithm == "ppo" else {}
+    out = run(algorithm, family, runs.LORA, layout(2, 2, 2), reshard)
+    runs.assert_same_run(out, run.alone(algorithm, family, "lora"))
+
+
+@pytest.mark.parametrize("tuning", TUNINGS)
 @pytest.mark.parametrize("algorithm", runs.TRAINERS)
-def test_the_steps_move_the_weights_far_more_than_the_tolerance(run, llama, algorithm):
+def test_the_steps_move_the_weights_far_more_than_the_tolerance(run, llama, algorithm, tuning):
     name = "model.layers.2.mlp.up_proj.weight"
-    moved = runs.weights(run.alone(algorithm, "llama") / "model")[name] - runs.weights(llama)[name]
+    moved = runs.weights(run.alone(algorithm, "llama", tuning) / "model")[name] - runs.weights(llama)[name]
     assert moved.abs().max() > 1e-4
 
 
@@ -77,7 +139,7 @@ def test_the_critic_may_have_another_layout(run):
     runs.assert_same_run(run("ppo", "llama", layout(tp=2), critic), run.alone("ppo", "llama"))
 
 
-@pytest.mark.parametrize("algorithm", runs.TRAINERS)
+@pytest.mark.parametrize("algorithm", [*BASIC, "kto"])
 def test_a_rank_without_rows_in_a_step(run, algorithm):
     rows = runs.ROWS[algorithm](9)  # the second step has one row
     runs.assert_same_run(run(algorithm, "llama", layout(dp=3), rows=rows), run(algorithm, "llama", rows=rows))

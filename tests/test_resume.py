@@ -85,7 +85,7 @@ def test_a_killed_run_ends_bit_identical(llama, tmp_path, algorithm, moment, ext
     assert not list((tmp_path / "killed").rglob(".unfinished*"))
 
 
-@pytest.mark.parametrize("algorithm", runs.TRAINERS)
+@pytest.mark.parametrize("algorithm", ["sft", "rm", "ppo"])
 def test_a_run_resumes_on_other_layouts(llama, tmp_path, algorithm):
     """Under AdamW, so that its moments must survive too. The large epsilon keeps it from amplifying rounding."""
     keys = {"trainer.max_steps": 6, "model.optim.eps": 1e-2, "model.optim.lr": 1e-3}

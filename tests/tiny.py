@@ -5,9 +5,10 @@ import random
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, GPT2Config, PreTrainedTokenizerFast
 
 WORDS = ["the", "cat", "dog", "sat", "ran", "on", "a", "mat", "red", "blue", "yes", "no", "is", "what", "why", "good"]
+SIDES = ("chosen", "rejected")
 CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m['role'] + '\n' + m['content'] + '<|im_end|>\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
@@ -47,10 +48,10 @@ def make_model(folder, family="llama", tokenizer=None, auto=AutoModelForCausalLM
     tokenizer = tokenizer or make_tokenizer()
     common = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id, "initializer_range": 0.15}
     common |= {"bos_token_id": tokenizer.bos_token_id, "pad_token_id": tokenizer.pad_token_id}
-    if family == "llama":
+    if family != "gpt2":
         sizes = {"hidden_size": 36, "intermediate_size": 51, "num_hidden_layers": 5, "max_position_embeddings": 256}
         heads = {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
-        config = LlamaConfig(**common | sizes | heads | changes)
+        config = AutoConfig.for_model(family, **common | sizes | heads | changes)
     else:
         sizes = {"n_embd": 27, "n_inner": 51, "n_layer": 3, "n_head": 3, "n_positions": 255}
         config = GPT2Config(**common | sizes | changes)
@@ -86,6 +87,32 @@ def pair_rows(count, seed=0):
     return [
         {"prompt": sentence(rng), "chosen": f" good {sentence(rng)}", "rejected": f" no {sentence(rng, 1, 25)}"}
         for _ in range(count)
+    ]
+
+
+def marked_rows(count, seed=0):
+    """Two answers to each prompt, so that KTO must look past the next row for another."""
+    pairs = pair_rows(count, seed)
+    rows = [{"prompt": p["prompt"], "completion": p[side], "label": side == "chosen"} for p in pairs for side in SIDES]
+    return rows[:count]
+
+
+def steered_rows(count, seed=0):
+    rng = random.Random(seed)
+
+    def response():
+        text = sentence(rng, 1, 2)
+        scores = {"log(P(a|x,y))": -rng.random(), "log(P(y|x))": -5 * len(text), "log(Q(y|a,x))": -5.5 * len(text)}
+        return {"from": "Assistant", "value": text, **scores}
+
+    return [
+        {
+            "system": "",
+            "prompt_turns": [{"from": "User", "value": sentence(rng)}],
+            "label": f"humor:{index % 5}",
+            "responses": [response() for _ in range(3 + index % 2)],
+        }
+        for index in range(count)
     ]
 
 

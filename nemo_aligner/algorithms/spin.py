@@ -5,12 +5,12 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-from pydantic import NonNegativeInt, PositiveInt, model_validator
+from pydantic import NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from nemo_aligner.data.records import Record
 from nemo_aligner.data.tokens import decode
 from nemo_aligner.losses.language import NextTokenLoss
-from nemo_aligner.losses.preference import Beta, PreferenceLoss, PreferenceSettings, ReferencedSample
+from nemo_aligner.losses.preference import PreferenceLoss, PreferenceSettings, ReferencedSample, checked_beta
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.rollout.settings import GenerationSettings
 from nemo_aligner.training.algorithm import Example, Given, Report, Step
@@ -20,10 +20,15 @@ from nemo_aligner.training.trainer import Trainer
 
 
 class SelfPlaySettings(GenerationSettings):
-    ref_policy_kl_penalty: Beta | list[Beta] = 0.2
+    ref_policy_kl_penalty: float | list[float] = 0.2
     """Beta, or a list with one for each iteration."""
     num_logged_samples: NonNegativeInt = 4
     """Generated answers of each step that are written to the logs."""
+
+    @field_validator("ref_policy_kl_penalty")
+    @classmethod
+    def _above_zero(cls, betas: float | list[float]) -> float | list[float]:
+        return list(map(checked_beta, betas)) if isinstance(betas, list) else checked_beta(betas)
 
 
 class SPINModelSettings(ModelSettings):

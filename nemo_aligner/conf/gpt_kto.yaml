@@ -2,6 +2,6 @@
 model:
   global_batch_size: 16
   optim:
-    lr: 9.0e-6
+    lr: 2.0e-5
     sched:
       name: CosineAnnealing

@@ -92,3 +92,8 @@ class EngineSettings(LayoutSettings):
     """Weight of the load-balancing loss of a mixture of experts. It costs a further forward pass per update."""
     optim: OptimizerSettings = OptimizerSettings()
     peft: PeftSettings = PeftSettings()
+
+    def check(self, spec: ModelSpec, ranks: int, section: str = "model") -> None:
+        super().check(spec, ranks, section)
+        if self.router_aux_loss_coef and not spec.experts:
+            raise InputError(f"{section}.router_aux_loss_coef is set, but the model has no experts; leave it at 0")

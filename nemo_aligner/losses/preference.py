@@ -19,17 +19,14 @@ from nemo_aligner.losses.reward import RankedSample, RankingLoss, pair_indices
 _TIE = 1e-4
 
 
-def _above_zero(beta: float) -> float:
+def checked_beta(beta: float) -> float:
     if beta <= 0:
         raise ValueError("beta must be above 0: at 0 the loss does not depend on the policy, and nothing is learned")
     return beta
 
 
-Beta = Annotated[float, AfterValidator(_above_zero)]
-
-
 class PreferenceSettings(Settings):
-    ref_policy_kl_penalty: Beta = 0.2
+    ref_policy_kl_penalty: Annotated[float, AfterValidator(checked_beta)] = 0.2
     """Beta. A higher one keeps the policy nearer its start."""
     preference_loss_weight: NonNegativeFloat = 1.0
     """Weight of the preference loss."""
