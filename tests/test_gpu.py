@@ -16,7 +16,7 @@ CUDA = torch.device("cuda", 0)
 
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(9, 3, 64), (8, 8, 128)])
 def test_variable_length_attention_passes_its_check(heads, kv_heads, head_dim):
-    assert varlen_agrees(CUDA, torch.bfloat16, heads, kv_heads, head_dim)
+    assert all(varlen_agrees(CUDA, torch.bfloat16, heads, kv_heads, head_dim, sliding) for sliding in (False, True))
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.05)])
@@ -26,6 +26,17 @@ def test_an_update_matches_the_cpu(tmp_path, dtype, tolerance):
     expected = runs.open_engine(model, trainable=True).update(samples, NextTokenLoss())
     actual = runs.open_engine(model, World(CUDA), trainable=True, dtype=dtype).update(samples, NextTokenLoss())
     assert actual == pytest.approx(expected, rel=tolerance)
+
+
+@pytest.mark.parametrize("algorithm", ["dpo", "kto", "spin", "steerlm2", "distill"])
+def test_offline_methods_on_a_mixture_with_lora_match_the_cpu(tmp_path, algorithm):
+    model = tiny.make_model(tmp_path / "start", "mixtral", sliding_window=7)
+    keys = runs.SGD | runs.LORA | {"model.router_aux_loss_coef": 0.1}
+    teacher = {"teacher": tiny.make_model(tmp_path / "teacher", seed=1)} if algorithm == "distill" else {}
+    on_gpu = runs.train(algorithm, model, tmp_path / "gpu", keys, **teacher)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.cuda, "is_available", lambda: False)
+        runs.assert_same_run(on_gpu.out, runs.train(algorithm, model, tmp_path / "cpu", keys, **teacher).out)
 
 
 def test_greedy_generation_matches_transformers_on_the_cpu(llama):

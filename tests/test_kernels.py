@@ -54,12 +54,14 @@ def test_the_head_never_holds_the_full_logits():
 
 def documented_varlen(q, k, v, query_bounds, key_bounds, most_queries, most_keys, *, window_size, align=1):
     """What flash attention documents: causal masks end at the last key. Like torch 2.11's, it needs equal heads."""
-    assert query_bounds.dtype == key_bounds.dtype == torch.int32 and window_size == (-1, 0)
+    assert query_bounds.dtype == key_bounds.dtype == torch.int32 and window_size[1] == 0
     assert (most_queries, most_keys) == (query_bounds.diff().max(), key_bounds.diff().max())
     outputs = []
     for (q0, q1), (k0, k1) in zip(pairwise(query_bounds), pairwise(key_bounds), strict=True):
         scores = torch.einsum("qhd,khd->hqk", q[q0:q1], k[k0:k1]) / q.shape[2] ** 0.5
         visible = torch.ones(q1 - q0, k1 - k0, dtype=torch.bool).tril(int(align * ((k1 - k0) - (q1 - q0))))
+        if window_size[0] >= 0:
+            visible = visible.triu(int((k1 - k0) - (q1 - q0)) - window_size[0])
         outputs.append(torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(2), v[k0:k1]))
     return torch.cat(outputs)
 
@@ -93,9 +95,10 @@ def test_packed_rows_attend_as_they_do_alone(use_varlen, backend):
     torch.testing.assert_close(actual, expected, **runs.TOLERANCE)
 
 
+@pytest.mark.parametrize("sliding", [False, True])
 @pytest.mark.parametrize("align", [1, 0], ids=["right", "wrong-corner"])
-def test_the_flash_path_is_used_only_if_it_agrees(use_varlen, warnings_, align):
+def test_the_flash_path_is_used_only_if_it_agrees(use_varlen, warnings_, align, sliding):
     speak(True)
     use_varlen(lambda *args, window_size: documented_varlen(*args, window_size=window_size, align=align))
-    assert attention.varlen_agrees(runs.CPU, torch.bfloat16, 4, 2, 16) == bool(align)
+    assert attention.varlen_agrees(runs.CPU, torch.bfloat16, 4, 2, 16, sliding) == bool(align)
     assert len(warnings_) == 1 - align
