@@ -6,11 +6,15 @@ from typing import TYPE_CHECKING, Any
 from nemo_aligner.errors import AlignerError, InputError
 
 if TYPE_CHECKING:
+    from nemo_aligner.algorithms.chord import CHORDTrainer
     from nemo_aligner.algorithms.distill import DistillationTrainer
     from nemo_aligner.algorithms.dpo import DPOTrainer
+    from nemo_aligner.algorithms.grpo import GRPOTrainer
     from nemo_aligner.algorithms.kto import KTOTrainer
     from nemo_aligner.algorithms.ppo import PPOTrainer
+    from nemo_aligner.algorithms.reinforce import ReinforceTrainer
     from nemo_aligner.algorithms.rm import RewardModelTrainer
+    from nemo_aligner.algorithms.rs import RejectionSamplingTrainer
     from nemo_aligner.algorithms.sft import SFTTrainer
     from nemo_aligner.algorithms.spin import SPINTrainer
     from nemo_aligner.algorithms.steerlm2 import SteerLM2Trainer
@@ -21,12 +25,16 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "AlignerError",
+    "CHORDTrainer",
     "DPOTrainer",
     "DistillationTrainer",
+    "GRPOTrainer",
     "InputError",
     "KTOTrainer",
     "PPOTrainer",
     "Pairs",
+    "ReinforceTrainer",
+    "RejectionSamplingTrainer",
     "Result",
     "RewardModelTrainer",
     "SFTTrainer",
@@ -38,6 +46,10 @@ __all__ = [
 
 # Imported on first use, so that `nemo-aligner --help` does not wait for torch.
 _MODULES = {
+    "GRPOTrainer": "algorithms.grpo",
+    "CHORDTrainer": "algorithms.chord",
+    "ReinforceTrainer": "algorithms.reinforce",
+    "RejectionSamplingTrainer": "algorithms.rs",
     "DPOTrainer": "algorithms.dpo",
     "DistillationTrainer": "algorithms.distill",
     "KTOTrainer": "algorithms.kto",

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
-from nemo_aligner.algorithms.online import OnlineLoopSettings, OnlineSettings, RolloutSettings
+from nemo_aligner.algorithms.online_settings import OnlineSettings, PenalisedLoopSettings, RolloutSettings
 from nemo_aligner.engine.settings import EngineSettings
 from nemo_aligner.rewards.base import MergeSettings, Standardization
 from nemo_aligner.training.settings import ModelSettings, TrainerSettings
@@ -12,11 +12,7 @@ from nemo_aligner.training.settings import ModelSettings, TrainerSettings
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
-class PPOLoopSettings(OnlineLoopSettings):
-    initial_policy_kl_penalty: NonNegativeFloat = 0.01
-    """Per-token penalty for leaving the start model. At 0, no reference model is held."""
-    use_absolute_kl: bool = True
-    """Penalise the size of the log-ratio, whatever its sign."""
+class PPOLoopSettings(PenalisedLoopSettings):
     discount_factor: Share = 1.0
     """GAE's gamma."""
     gae_lambda: Share = 0.95

@@ -62,6 +62,6 @@ class Outputs(Generic[S]):
     def per_sample(self, field: Callable[[S], float]) -> Tensor:
         return torch.tensor([field(sample) for sample in self.samples], dtype=torch.float64, device=self.values.device)
 
-    def per_target(self, field: Callable[[S], Tensor]) -> Tensor:
+    def per_target(self, field: Callable[[S], Any]) -> Tensor:
         """A field that each sample holds once per target, lined up with `values`."""
         return torch.cat([field(sample) for sample in self.samples]).to(self.values.device)

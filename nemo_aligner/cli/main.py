@@ -15,7 +15,7 @@ import nemo_aligner
 from nemo_aligner.cli.parser import COMMANDS, FLAGS, parse
 from nemo_aligner.config.load import find_config, read_config
 from nemo_aligner.config.overrides import literal, parse_override
-from nemo_aligner.console import is_first_process
+from nemo_aligner.console import is_first_process, log, speak
 from nemo_aligner.errors import AlignerError
 
 # A launcher ends all ranks when one exits. The others wait this long for rank 0 to report a shared error.
@@ -49,6 +49,10 @@ def _run(options: argparse.Namespace) -> None:
     overrides = read_config(find_config(options.config_name, Path(options.config_path))) if options.config_name else []
     for flag, value in options.changes:
         overrides.append(literal(FLAGS[flag].key, value) if flag in FLAGS else parse_override(value))
+
+    if sum(flag == "--reward" for flag, _ in options.changes) > 1:
+        speak(is_first_process())
+        log.warning("only the last --reward counts. To combine several, write 'reward.source=[FIRST,SECOND]'")
 
     command = COMMANDS[options.command]
     if command.tool:

@@ -29,7 +29,8 @@ FLAGS = {
     "--val": Flag("model.data.data_prefix.validation", "FILE", "validation rows"),
     "--out": Flag("exp_manager.explicit_log_dir", "DIR", "the run's folder; repeating the command resumes the run"),
     "--devices": Flag("trainer.devices", "N", "local ranks to start, on GPUs or else on the CPU"),
-    "--reward": Flag("reward.source", "SPEC", "a reward model, a Transformers classifier, or file.py:function"),
+    "--reward": Flag("reward.source", "SPEC", "a reward model, a Transformers classifier, file.py:function or math"),
+    "--expert": Flag("model.chord.expert_file", "FILE", "SFT rows, with an expert's answers"),
     "--teacher": Flag("teacher.restore_from_path", "NAME_OR_DIR", "the teacher, unless the rows hold its logits"),
     "--input": Flag("input_path", "FILE", "rows, as JSON Lines or a JSON array"),
     "--output": Flag("output_path", "FILE", "where the lines go; by default, to standard output"),
@@ -38,6 +39,7 @@ FLAGS = {
 }
 
 _TRAINING = ("--model", "--train", "--val", "--out", "--devices")
+_ONLINE = (*_TRAINING, "--reward")
 _FILES = ("--input", "--output")
 _INFERENCE = ("--model", *_FILES, "--devices")
 COMMANDS = {
@@ -48,7 +50,11 @@ COMMANDS = {
     "spin": Command("prefer the data's answers to the model's own", _TRAINING, "SPINTrainer"),
     "steerlm2": Command("train on the rows of `steerlm sample`", _TRAINING, "SteerLM2Trainer"),
     "distill": Command("match a teacher's token probabilities", (*_TRAINING, "--teacher"), "DistillationTrainer"),
-    "ppo": Command("optimise a policy against a reward", (*_TRAINING, "--reward"), "PPOTrainer"),
+    "ppo": Command("optimise a policy against a reward", _ONLINE, "PPOTrainer"),
+    "grpo": Command("optimise a policy by comparing each prompt's responses", _ONLINE, "GRPOTrainer"),
+    "chord": Command("GRPO mixed with SFT on an expert's answers", (*_ONLINE, "--expert"), "CHORDTrainer"),
+    "reinforce": Command("REINFORCE with a leave-one-out baseline", _ONLINE, "ReinforceTrainer"),
+    "rs": Command("fine-tune on the best of each prompt's responses", _ONLINE, "RejectionSamplingTrainer"),
     "generate": Command(
         "print a JSON line per row, with its prompt and response",
         (*_INFERENCE, "--attributes"),

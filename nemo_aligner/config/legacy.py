@@ -20,7 +20,7 @@ _ALIASES = {
     r"model\.\w+\.sampling_params\.add_BOS": "model.data.add_bos",
     r"model\.(loss_func|loss_mask_val)": r"model.regression.\1",
     r"model\.(reward_standardization\.\w+)": r"critic.\1",
-    r"model\.ppo\.(forward_micro_batch_size)": r"model.\1",
+    r"model\.(?:ppo|reinforce|rs|grpo|chord)\.(forward_micro_batch_size)": r"model.\1",
     r"model\.(?:dpo|kto|spin)\.log_prob_(forward_micro_batch_size)": r"model.\1",
     r"model\.moe_aux_loss_coeff": "model.router_aux_loss_coef",
 }
@@ -37,8 +37,9 @@ _NO_EFFECT = (
     r"model\.(answer_only_loss|forward_mbs|enable_nge|overwrite_base_config\..+)",
     r"(model|critic)\.(force_head_dtype|output_sequence|share_embeddings_and_output_weights)",
     r"critic\.(seed|encoder_seq_length|reward_model_type|regression\.(num_attributes|merge_attributes))",
-    r"(model|model\.(ppo|spin)|critic)\.(offload_adam_states|combine_rm_and_critic_server)",
-    r"model\.ppo\.val_rollout_micro_batch_size",
+    r"(model|model\.\w+|critic)\.(offload_adam_states|combine_rm_and_critic_server)",
+    r"model\.\w+\.val_rollout_micro_batch_size|model\.reinforce\.(entropy_bonus|ratio_eps)",
+    r"trainer\.(rs|reinforce)\.inference_micro_batch_size",
     r"(model|critic)\.optim\.(bucket_cap_mb|overlap_grad_sync|contiguous_grad_buffer)",
     r"model\.\w+\.sampling_params\.(all_probs|compute_logprob)",
     r"model\.data\.(chat|num_workers|skip_warmup|dataloader_type|index_mapping_dir|shuffle_documents)",
@@ -66,7 +67,7 @@ _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     r"model\.data\.apply_ftfy": ((False,), "repair the text before training"),
     r"model\.data\.\w+_ds\.add_sep": ((False,), "put the separator in model.data.prompt_template"),
     r"trainer\.\w+\.trt_llm\.enable": ((False,), "TensorRT-LLM is not supported yet; the built-in engine generates"),
-    r"remote_critic_rm\..+": ((), "servers are not supported yet; give the reward model with --reward"),
+    r"remote_(critic_)?rm\..+": ((), "servers are not supported yet; give the reward model with --reward"),
     r".*\.save_nemo_on_train_end": ((False,), ".nemo export is not supported yet; model/ holds the result"),
 }
 

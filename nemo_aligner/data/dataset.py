@@ -36,7 +36,7 @@ class Dataset(Generic[Item]):
 class Splits:
     """The records of a run's training and validation sets, from files or from rows given in Python."""
 
-    def __init__(self, settings: DataSettings, given: Mapping[str, Rows]) -> None:
+    def __init__(self, settings: DataSettings, given: Mapping[str, Rows], required: str = "train") -> None:
         layouts = Layouts(settings)
         self._sources: dict[str, list[_Source]] = {}
         for split in sorted({*settings.data_prefix, *given} - {"test"}):
@@ -45,7 +45,7 @@ class Splits:
             named: list[tuple[str, Iterator[Row], float | None]]
             if split in given:
                 named = [(f"the {split} rows", given_rows(given[split], split), None)]
-            elif weights and split == "train":
+            elif weights and split == required:
                 named = [(file, _read([file], chunks), weight) for file, weight in zip(files, weights, strict=True)]
             else:
                 named = [(", ".join(files), _read(files, chunks), None)]
@@ -54,7 +54,7 @@ class Splits:
             ]
             if empty := [source.name for source in self._sources[split] if not source.records]:
                 raise InputError(f"there are no rows in {empty[0]}")
-        if "train" not in self._sources:
+        if required not in self._sources:
             raise InputError("no training data was given; pass --train FILE")
         self.records = {
             split: [r for each in sources for r in each.records] for split, sources in self._sources.items()

@@ -25,6 +25,12 @@ def rows_within(rows: int, batch_size: int, limit: int | float, drop_last: bool)
     return min(rows, min(batches, int(limit)) * batch_size)
 
 
+def epoch_order(rows: int, epoch: int, seed: int | None, shares: Sequence[Share]) -> Sequence[int]:
+    if shares:
+        return blended_epoch(shares, epoch, seed)
+    return range(rows) if seed is None else permutation(rows, seed, "epoch", epoch)
+
+
 class DataOrder:
     def __init__(
         self,
@@ -49,16 +55,11 @@ class DataOrder:
         """Without end: each batch's row indices, and the position after it."""
         epoch, row = start.epoch, start.row
         while True:
-            order = self._epoch(epoch)
+            order = epoch_order(self._rows, epoch, self._seed, self._shares)
             for first in range(row, self._per_epoch, self._batch_size):
                 end = min(first + self._batch_size, self._per_epoch)
                 yield list(order[first:end]), Position(epoch, end) if end < self._per_epoch else Position(epoch + 1)
             epoch, row = epoch + 1, 0
-
-    def _epoch(self, epoch: int) -> Sequence[int]:
-        if self._shares:
-            return blended_epoch(self._shares, epoch, self._seed)
-        return range(self._rows) if self._seed is None else permutation(self._rows, self._seed, "epoch", epoch)
 
     def steps_left(self, position: Position, epochs: int) -> int:
         in_this_epoch = math.ceil(max(self._per_epoch - position.row, 0) / self._batch_size)

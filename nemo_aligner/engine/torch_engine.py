@@ -76,7 +76,7 @@ class TorchEngine(Engine):
 
     def forward_backward(self, samples: Sequence[S], loss: Loss[S]) -> Metrics:
         assert self.training, "this engine is frozen"
-        weight, balance = self.training.settings.router_aux_loss_coef, None
+        weight, balance = self.training.settings.router_aux_loss_coef * loss.scale, None
         if weight and samples and self.source.spec.experts:
             balance = LoadBalance(self.source.spec.experts, weight, self.mesh)
             self._run(samples, None, lambda _, outputs: outputs.values, train=False, balance=balance)

@@ -8,9 +8,10 @@ from nemo_aligner.engine.create import compute_dtype
 from nemo_aligner.inference.tool import InferenceModelSettings, InferenceSettings, Inputs, Line, Overrides, Tool, chunks
 from nemo_aligner.losses.reward import merge
 from nemo_aligner.parallel.mesh import World
-from nemo_aligner.rewards.base import ClassifierSettings, MergeSettings, Response, Reward, Standardization
+from nemo_aligner.rewards.base import ClassifierSettings, MergeSettings, Response, RewardSettings, Standardization
+from nemo_aligner.rewards.combined import Rewards
 from nemo_aligner.rewards.model import ModelReward
-from nemo_aligner.rewards.resolve import open_reward
+from nemo_aligner.rewards.resolve import open_rewards
 from nemo_aligner.training.trainer import PathLike
 
 
@@ -28,27 +29,34 @@ def _lines(settings: ScoreSettings, rows: list[Row], world: World) -> Iterator[L
     model, layouts = settings.model, Layouts(settings.model.data)
     records = [layouts.read(row) for row in rows]
     name = settings.pretrained_checkpoint.required()
-    reward = open_reward(name, settings.reward, model.reward_standardization, model.regression.attribute_weights)
-    if isinstance(reward, ModelReward):
+    rewards = open_rewards(
+        [name],
+        RewardSettings(**dict(settings.reward)),
+        model.reward_standardization,
+        model.regression.attribute_weights,
+    )
+    if isinstance(reward := rewards.members[0], ModelReward):
         model.check(reward.source.spec, world.group.size)
-    reward.start(world, model, compute_dtype(settings.trainer.precision, world.device))
+    for record in records:
+        rewards.check(record)
+    rewards.start(world, model, compute_dtype(settings.trainer.precision, world.device))
     for chunk in chunks(records):
         pairs = [Response(record, record.rejected) for record in chunk if record.rejected is not None]
         lines = _scores(
-            reward, [Response(record, record.answer) for record in chunk] + pairs, model.reward_standardization
+            rewards, [Response(record, record.answer) for record in chunk] + pairs, model.reward_standardization
         )
         rejected = iter(lines[len(chunk) :])
         for record, line in zip(chunk, lines, strict=False):
             yield line if record.rejected is None else {**line, "rejected_reward": next(rejected)["reward"]}
 
 
-def _scores(reward: Reward, responses: list[Response], standardization: Standardization) -> list[Line]:
+def _scores(rewards: Rewards, responses: list[Response], standardization: Standardization) -> list[Line]:
     mean, std = standardization.mean_and_std()
-    if isinstance(reward, ModelReward) and len(reward.attribute_weights) > 1:
+    if isinstance(reward := rewards.members[0], ModelReward) and len(reward.attribute_weights) > 1:
         attributes = reward.attributes(responses)
         merged = zip(merge(attributes, reward.attribute_weights).tolist(), attributes.tolist(), strict=True)
         return [{"reward": (score - mean) / std, "attributes": each} for score, each in merged]
-    return [{"reward": (score - mean) / std} for score in reward.submit(responses)()]
+    return [{"reward": None if each.total is None else (each.total - mean) / std} for each in rewards.score(responses)]
 
 
 SCORE = Tool(ScoreSettings, _lines)

@@ -1,6 +1,7 @@
 """From a response's reward to an advantage for each of its tokens."""
 
 from collections.abc import Sequence
+from statistics import fmean, stdev
 
 import torch
 from torch import Tensor
@@ -24,3 +25,18 @@ def normalise(advantages: Sequence[Tensor]) -> list[Tensor]:
     """Zero mean and unit variance over all tokens of a rollout."""
     variance, mean = torch.var_mean(torch.cat(list(advantages)).double(), correction=0)
     return [((part - mean) * torch.rsqrt(variance + 1e-8)).float() for part in advantages]
+
+
+def group_advantages(rewards: Sequence[float | None], eps: float) -> list[float]:
+    """GRPO's: standardised within the group. Equal rewards give exactly 0, and so does a missing one."""
+    known = [reward for reward in rewards if reward is not None]
+    if len(set(known)) < 2:
+        return [0.0] * len(rewards)
+    mean, std = fmean(known), stdev(known)
+    return [0.0 if reward is None else (reward - mean) / (std + eps) for reward in rewards]
+
+
+def leave_one_out(rewards: Sequence[float | None]) -> list[float]:
+    """Each reward minus the mean of the group's others. It is 0 if there is no other, or for a missing one."""
+    known = [reward for reward in rewards if reward is not None]
+    return [0.0 if own is None else sum(own - other for other in known) / max(len(known) - 1, 1) for own in rewards]

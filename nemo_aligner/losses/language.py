@@ -32,3 +32,17 @@ class WeightedLikelihoodLoss(Loss[WeightedSample]):
     def __call__(self, outputs: Outputs[WeightedSample]) -> dict[str, Mean]:
         weights = outputs.per_sample(lambda sample: sample.weight)
         return {"loss": Mean(-weights * outputs.sample_sums(outputs.values), "batch", weight=1)}
+
+
+class ExpertLoss(Loss[Sample]):
+    """CHORD's SFT term. With `phi`, a token's weight is p(1 - p), a constant to the gradient."""
+
+    def __init__(self, phi: bool) -> None:
+        self.phi = phi
+
+    def __call__(self, outputs: Outputs[Sample]) -> dict[str, Mean]:
+        p = outputs.values.detach().exp()
+        return {
+            "expert_loss": Mean(-outputs.values * (p * (1 - p) if self.phi else 1), "tokens", weight=1),
+            "expert_nll": Mean(-outputs.values, "tokens"),
+        }

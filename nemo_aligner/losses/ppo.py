@@ -9,6 +9,7 @@ from torch import Tensor
 from nemo_aligner.batch.outputs import Needs, Outputs
 from nemo_aligner.batch.sample import Sample
 from nemo_aligner.losses.base import Loss, Mean
+from nemo_aligner.losses.policy_gradient import clipped_surrogate, kl_estimate
 from nemo_aligner.losses.reward import merge
 
 
@@ -38,13 +39,14 @@ class ClippedPolicyLoss(Loss[PolicySample]):
         assert outputs.entropy is not None
         advantages = outputs.per_target(lambda sample: sample.advantages)
         ratio = (outputs.values - outputs.per_target(lambda sample: sample.old_logprobs)).exp()
-        clamped = ratio.clamp(1 - self.ratio_eps, 1 + self.ratio_eps)
+        losses, clamped = clipped_surrogate(ratio, advantages, self.ratio_eps, self.ratio_eps)
         return {
-            "policy_loss": Mean(torch.maximum(-advantages * ratio, -advantages * clamped), "tokens", weight=1),
+            "policy_loss": Mean(losses, "tokens", weight=1),
             "entropy": Mean(outputs.entropy, "tokens", weight=-self.entropy_bonus),
             "scaled_entropy": Mean(self.entropy_bonus * outputs.entropy, "tokens"),
             "ppo_ratio": Mean(ratio, "tokens"),
             "ppo_ratio_clamped": Mean(clamped, "tokens"),
+            "update_kl": Mean(kl_estimate(ratio.log()), "tokens"),
             "clip_fraction": Mean((ratio != clamped).float(), "tokens"),
         }
 
@@ -64,10 +66,10 @@ class ValueScale:
 class ClippedValueLoss(Loss[ValueSample]):
     def __init__(self, clip: float, scale: ValueScale) -> None:
         self.clip = clip
-        self.scale = scale
+        self.value_scale = scale
 
     def __call__(self, outputs: Outputs[ValueSample]) -> dict[str, Mean]:
-        values = self.scale(outputs.values)
+        values = self.value_scale(outputs.values)
         returns = outputs.per_target(lambda sample: sample.returns)
         errors = (values - returns).square()
         if self.clip > 0:

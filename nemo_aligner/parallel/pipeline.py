@@ -55,7 +55,7 @@ def run_one_forward_one_backward(stages: Group, count: int, forward_step: Forwar
 
         if goes_backward:
             oldest_input, oldest_output = in_flight.popleft()
-            if oldest_output.requires_grad:  # with LoRA, a first stage may have nothing to train
+            if oldest_output.requires_grad or stages.is_last:  # with LoRA, a first stage may have nothing to train
                 torch.autograd.backward(oldest_output, output_grad)
             input_grad = None if oldest_input is None else oldest_input.grad
     stages.exchange(stages.rank - 1, send=input_grad)

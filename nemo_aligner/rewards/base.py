@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from pydantic import PositiveFloat, PositiveInt, model_validator
@@ -10,9 +11,12 @@ from pydantic import PositiveFloat, PositiveInt, model_validator
 from nemo_aligner.config.settings import Settings
 from nemo_aligner.data.records import Answer, Record
 from nemo_aligner.engine.settings import LayoutSettings
+from nemo_aligner.models.hub import ModelFiles
 from nemo_aligner.parallel.mesh import World
 
-PendingScores = Callable[[], list[float]]
+Score = float | None
+"""None says that a reward does not apply to a response."""
+PendingScores = Callable[[], list[Score]]
 
 
 class ClassifierSettings(Settings):
@@ -23,8 +27,14 @@ class ClassifierSettings(Settings):
 
 
 class RewardSettings(ClassifierSettings):
-    source: str | None = None
-    """`--reward`: a reward model or stock classifier (folder or hub name), or `file.py:function`."""
+    source: str | list[str] | None = None
+    """`--reward`: a reward model or stock classifier (folder or hub name), `file.py:function` or `math`; or a list."""
+    weights: list[float] | None = None
+    """One for each reward of a list. Unset: 1 each. At 0, a reward is only logged."""
+    timeout: PositiveFloat = 300.0
+    """Seconds that a reward function may take for a rollout, before the run stops."""
+    attribute_weights: list[float] | None = None
+    """Merges a reward model's attributes into one number. Unset: as that model was exported."""
 
 
 class MergeSettings(Settings):
@@ -58,10 +68,23 @@ class Response:
     token_ids: Sequence[int] = ()
 
 
+def short_name(files: ModelFiles) -> str:
+    """A run's `model/` goes by the run's name."""
+    path = Path(files.location)
+    return path.parent.name if path.name == "model" else path.name
+
+
 class Reward(ABC):
     """Creating a reward checks it. `start` loads what is heavy."""
 
+    name: str
+    """For messages and metrics."""
+    first_rank_only = False
+    """Only the first rank submits to it, and nothing it does is collective."""
     world: World
+
+    def check(self, record: Record) -> None:  # noqa: B027
+        """Refuse, before training, a row that it could not score."""
 
     def start(self, world: World, layout: LayoutSettings, dtype: torch.dtype) -> None:
         self.world = world

@@ -13,14 +13,14 @@ from nemo_aligner.engine.settings import LayoutSettings
 from nemo_aligner.errors import InputError
 from nemo_aligner.models.hub import ModelFiles
 from nemo_aligner.parallel.mesh import World
-from nemo_aligner.rewards.base import ClassifierSettings, PendingScores, Response, Reward
+from nemo_aligner.rewards.base import ClassifierSettings, PendingScores, Response, Reward, Score, short_name
 
 
 class ClassifierReward(Reward):
     """Every rank holds a copy, and scores its share of the responses."""
 
     def __init__(self, files: ModelFiles, settings: ClassifierSettings) -> None:
-        self.files, self.batch_size = files, settings.batch_size
+        self.name, self.files, self.batch_size = short_name(files), files, settings.batch_size
         config, self.tokenizer = files.config(), files.tokenizer()
         self.encoder = Encoder(self.tokenizer, TextSettings())
         labels = [config.id2label[index] for index in range(config.num_labels)]
@@ -49,7 +49,7 @@ class ClassifierReward(Reward):
         self.model = model.to(world.device).eval()
 
     def submit(self, responses: Sequence[Response]) -> PendingScores:
-        def scores() -> list[float]:
+        def scores() -> list[Score]:
             own = [self._encode(responses[index]) for index in self.world.group.share(len(responses))]
             order = sorted(range(len(own)), key=lambda index: len(own[index]))
             found: dict[int, float] = {}

@@ -1,75 +1,110 @@
 """A Python function as the reward, called as TRL calls it."""
 
+import copy
 import inspect
 import math
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from nemo_aligner.config.imports import describe
 from nemo_aligner.data.records import NemoChat, as_messages
-from nemo_aligner.errors import AlignerError, InputError
-from nemo_aligner.rewards.base import PendingScores, Response, Reward
+from nemo_aligner.errors import AlignerError
+from nemo_aligner.rewards.base import PendingScores, Response, Reward, Score
+from nemo_aligner.rewards.calling import Caller, TimedOut
 
 RewardFunction = Callable[..., Any]
+
+# How long to look for the row that a failure came from.
+_SEARCH_SECONDS = 30.0
+
+
+class _Failure(Exception):
+    """What the function did wrong, with no row to blame yet."""
 
 
 class FunctionReward(Reward):
     """The first rank calls the function once, with the whole rollout, so its result cannot depend on the layout."""
 
-    def __init__(self, function: RewardFunction) -> None:
-        self._function = function
-        self.name = getattr(function, "__name__", type(function).__name__)
-        if inspect.iscoroutinefunction(function):
-            raise InputError(f"the reward function '{self.name}' is async, which is not supported yet")
+    first_rank_only = True
+
+    def __init__(self, function: RewardFunction, timeout: float) -> None:
+        named = getattr(function, "func", function)  # a partial has no name of its own
+        self.name = getattr(named, "__name__", type(named).__name__)
+        self._caller, self._timeout = Caller(function), timeout
+        parameters = inspect.signature(function).parameters
+        self._takes = None if any(each.kind is each.VAR_KEYWORD for each in parameters.values()) else parameters.keys()
 
     def submit(self, responses: Sequence[Response]) -> PendingScores:
-        def scores() -> list[float]:
-            outcome: list[float] | AlignerError = []
-            if self.world.group.is_first:
-                try:
-                    outcome = self._call(responses)
-                except AlignerError as error:
-                    outcome = error
-            outcome = self.world.group.from_first(outcome)
-            if isinstance(outcome, AlignerError):
-                raise outcome
-            return outcome
+        pending = self._begin(responses, self._timeout)
+
+        def scores() -> list[Score]:
+            try:
+                found = pending()
+            except _Failure as failure:
+                raise self._error(f"{failure}. {self._culprit(responses)}") from None
+            for score, response in zip(found, responses, strict=True):
+                if score is not None and not math.isfinite(score):
+                    raise self._error(
+                        f"returned {score} for {response.record.row.where}; return None where it does not apply"
+                    )
+            return found
 
         return scores
 
-    def _call(self, responses: Sequence[Response]) -> list[float]:
-        arguments = _arguments(responses)
-        parameters = inspect.signature(self._function).parameters
-        if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters.values()):
-            arguments = {name: values for name, values in arguments.items() if name in parameters}
-        try:
-            returned = self._function(**arguments)
-        except Exception as error:
-            raise self._error(f"raised {describe(error)}") from None
-        try:
-            scores = [0.0 if score is None else float(score) for score in returned]
-        except (TypeError, ValueError):
-            raise self._error(f"must return a list of numbers, but returned {returned!r:.80}") from None
-        if len(scores) != len(responses):
-            raise self._error(f"returned {len(scores)} scores for {len(responses)} completions")
-        for score, response in zip(scores, responses, strict=True):
-            if not math.isfinite(score):
-                raise self._error(f"returned {score} for {response.record.row.where}")
+    def arguments(self, responses: Sequence[Response]) -> dict[str, list[Any]]:
+        """A completion takes its prompt's form: a string for a string, and a message list for a message list."""
+        records = [response.record for response in responses]
+        names = dict.fromkeys(name for record in records for name in record.row.fields if name != "prompt")
+        return {name: [record.row.fields.get(name) for record in records] for name in names} | {
+            "prompts": [
+                r.row.fields.get("conversations", r.row.fields.get("prompt_turns"))
+                if isinstance(r.prompt, NemoChat)
+                else r.prompt
+                for r in records
+            ],
+            "completions": [
+                as_messages(each.text, "assistant") if isinstance(each.record.prompt, list) else each.text
+                for each in responses
+            ],
+            "completion_ids": [list(response.token_ids) for response in responses],
+        }
+
+    def _begin(self, responses: Sequence[Response], seconds: float) -> PendingScores:
+        wanted = {k: v for k, v in self.arguments(responses).items() if self._takes is None or k in self._takes}
+        # Copies, so that a function which edits what it is given changes neither the data nor another response's.
+        result = self._caller.begin(
+            {name: list(map(copy.deepcopy, values)) for name, values in wanted.items()}, seconds
+        )
+
+        def scores() -> list[Score]:
+            try:
+                returned = result()
+            except TimedOut:
+                raise _Failure(f"did not return within reward.timeout={seconds:g} seconds") from None
+            except (Exception, SystemExit) as error:
+                raise _Failure(f"raised {describe(error)}") from None
+            try:
+                found = [None if score is None else float(score) for score in returned]
+            except (TypeError, ValueError):
+                raise _Failure(f"must return a list of numbers, but returned {returned!r:.80}") from None
+            if len(found) != len(responses):
+                raise _Failure(f"returned {len(found)} scores for {len(responses)} completions")
+            return found
+
         return scores
+
+    def _culprit(self, responses: Sequence[Response]) -> str:
+        """The run is ending, so the function is tried on one response at a time."""
+        deadline = time.monotonic() + _SEARCH_SECONDS
+        for response in responses:
+            try:
+                self._begin([response], min(self._timeout, _SEARCH_SECONDS))()
+            except _Failure:
+                return f"It fails on {response.record.row.where} alone, with the response {response.text!r:.200}"
+            if time.monotonic() > deadline:
+                break
+        return f"No single response was found to fail it; the batch begins with {responses[0].record.row.where}"
 
     def _error(self, problem: str) -> AlignerError:
         return AlignerError(f"the reward function '{self.name}' {problem}")
-
-
-def _arguments(responses: Sequence[Response]) -> dict[str, list[Any]]:
-    """A completion takes its prompt's form: a string for a string, and a message list for a message list."""
-    records = [response.record for response in responses]
-    names = dict.fromkeys(name for record in records for name in record.row.fields if name != "prompt")
-    return {name: [record.row.fields.get(name) for record in records] for name in names} | {
-        "prompts": [r.row.fields["conversations"] if isinstance(r.prompt, NemoChat) else r.prompt for r in records],
-        "completions": [
-            as_messages(each.text, "assistant") if isinstance(each.record.prompt, list) else each.text
-            for each in responses
-        ],
-        "completion_ids": [list(response.token_ids) for response in responses],
-    }

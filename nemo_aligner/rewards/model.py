@@ -20,7 +20,7 @@ from nemo_aligner.losses.reward import merge
 from nemo_aligner.models.hub import ModelFiles
 from nemo_aligner.models.source import ModelSource
 from nemo_aligner.parallel.mesh import World
-from nemo_aligner.rewards.base import PendingScores, Response, Reward
+from nemo_aligner.rewards.base import PendingScores, Response, Reward, short_name
 
 CARD_KEY = "nemo_aligner"
 
@@ -55,7 +55,7 @@ def choose_pad_token(encoder: Encoder) -> str:
 
 class ModelReward(Reward):
     def __init__(self, files: ModelFiles, attribute_weights: Sequence[float] | None = None) -> None:
-        self.source = ModelSource.open(files)
+        self.name, self.source = short_name(files), ModelSource.open(files)
         self.card = validate(RewardCard, files.raw_config[CARD_KEY])
         self.encoder = Encoder(files.tokenizer(), self.card.text, files.stop_ids())
         self.attribute_weights = list(attribute_weights or self.card.attribute_weights)

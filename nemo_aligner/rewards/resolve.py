@@ -5,26 +5,50 @@ from collections.abc import Sequence
 from nemo_aligner.config.imports import load_callable, names_a_file
 from nemo_aligner.errors import InputError
 from nemo_aligner.models.hub import ModelFiles
-from nemo_aligner.rewards.base import ClassifierSettings, Reward, Standardization
+from nemo_aligner.rewards.base import Reward, RewardSettings, Standardization
 from nemo_aligner.rewards.classifier import ClassifierReward
-from nemo_aligner.rewards.function import FunctionReward
+from nemo_aligner.rewards.combined import Rewards
+from nemo_aligner.rewards.function import FunctionReward, RewardFunction
+from nemo_aligner.rewards.math_answer import MathReward
 from nemo_aligner.rewards.model import CARD_KEY, ModelReward
 
-_FORMS = "a reward model, a Transformers classifier or file.py:function"
+_FORMS = "a reward model, a Transformers classifier, file.py:function or math"
 
 
-def open_reward(
-    source: str | None,
-    settings: ClassifierSettings,
+def open_rewards(
+    given: Sequence[str | RewardFunction],
+    settings: RewardSettings,
+    standardization: Standardization,
+    attribute_weights: Sequence[float] | None,
+) -> Rewards:
+    """Those `given` in Python, or else those that the settings name."""
+    sources = given or ([settings.source] if isinstance(settings.source, str) else settings.source)
+    if not sources or not all(sources):
+        raise InputError(f"no reward was given; pass --reward with {_FORMS}")
+    attribute_weights = attribute_weights or settings.attribute_weights
+    rewards = [_open(each, settings, standardization, attribute_weights) for each in sources]
+    kinds = set(map(type, rewards))
+    if settings.label is not None and ModelReward in kinds and ClassifierReward not in kinds:
+        raise InputError(
+            "a reward model has no labels for reward.label; weigh its outputs with regression.attribute_weights"
+        )
+    return Rewards(rewards, settings.weights)
+
+
+def _open(
+    source: str | RewardFunction,
+    settings: RewardSettings,
     standardization: Standardization,
     attribute_weights: Sequence[float] | None,
 ) -> Reward:
-    if not source:
-        raise InputError(f"no reward was given; pass --reward with {_FORMS}")
-    if source.startswith(("http://", "https://")) or source == "math":
+    if callable(source):
+        return FunctionReward(source, settings.timeout)
+    if source == "math":
+        return MathReward(settings.timeout)
+    if source.startswith(("http://", "https://")):
         raise InputError(f"the reward {source} is not supported yet; give {_FORMS}")
     if names_a_file(source):
-        return FunctionReward(load_callable(source, "reward"))
+        return FunctionReward(load_callable(source, "reward"), settings.timeout)
     if source.endswith(".py"):
         raise InputError(f"name the function in the reward file, as in {source}:my_reward")
 
@@ -34,10 +58,6 @@ def open_reward(
         raise InputError(f"{source} is {architecture} and has no reward head; train one with `nemo-aligner rm`")
     if CARD_KEY not in files.raw_config:
         return ClassifierReward(files, settings)
-    if settings.label is not None:
-        raise InputError(
-            f"{source} has no labels for reward.label; weigh its outputs with regression.attribute_weights"
-        )
     reward = ModelReward(files, attribute_weights)
     if standardization.enable and reward.card.regression:
         raise InputError(f"{source} is a regression model, whose labels set its scale; turn reward_standardization off")

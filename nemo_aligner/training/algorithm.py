@@ -34,7 +34,9 @@ class Given:
     """What a Python caller passed as objects, which settings cannot hold."""
 
     rows: Mapping[str, Rows] = field(default_factory=dict)
-    reward: Callable[..., Any] | None = None
+    rewards: Sequence[str | Callable[..., Any]] = ()
+    """All of them, if any is a function."""
+    expert: Rows | None = None
     loss: Callable[..., Any] | None = None
 
 

@@ -17,12 +17,14 @@ Examples = Mapping[str, Sequence[Example]]
 """By split."""
 
 
-def _columns(example: Example) -> dict[str, Any]:
-    return {name: value for name, value in vars(example).items() if value is not None}
+def _rows(examples: Sequence[Example]) -> list[dict[str, Any]]:
+    """With a `reward` only if any has one."""
+    rewarded = any(example.reward is not None for example in examples)
+    return [{name: x for name, x in vars(example).items() if rewarded or name != "reward"} for example in examples]
 
 
 def _table_name(split: str, examples: Sequence[Example]) -> str:
-    return f"table/{split}_{'generations' if examples[0].reward is None else 'rollouts'}"
+    return f"table/{split}_{'rollouts' if 'reward' in _rows(examples)[0] else 'generations'}"
 
 
 class Log(Protocol):
@@ -38,7 +40,7 @@ class JsonLog:
             _keep_steps_before(path, first_step)
 
     def write(self, step: int, metrics: Metrics, examples: Examples) -> None:
-        samples = [{"split": split, **_columns(example)} for split, each in examples.items() for example in each]
+        samples = [{"split": split, **row} for split, each in examples.items() for row in _rows(each)]
         for path, lines in ((self._samples, samples), (self._metrics, [metrics])):
             with path.open("a", encoding="utf-8") as file:
                 file.writelines(json.dumps({"step": step, **line}) + "\n" for line in lines)
@@ -73,9 +75,9 @@ class TensorBoardLog:
             self._writer.add_scalar(name, value, step)
         for split, each in examples.items():
             # TensorBoard renders Markdown, which it leaves alone inside an HTML block.
-            cells = [[x if isinstance(x, str) else f"{x:.4g}" for x in _columns(example).values()] for example in each]
+            cells = [[f"{x:.4g}" if isinstance(x, float) else str(x) for x in row.values()] for row in _rows(each)]
             rows = ["".join(f"<td>{html.escape(cell)}</td>" for cell in row).replace("\n", "<br>") for row in cells]
-            table = "</tr><tr>".join(["".join(f"<th>{name}</th>" for name in _columns(each[0])), *rows])
+            table = "</tr><tr>".join(["".join(f"<th>{name}</th>" for name in _rows(each)[0]), *rows])
             self._writer.add_text(_table_name(split, each), f"<table><tr>{table}</tr></table>", step)
         self._writer.flush()
 
@@ -107,8 +109,8 @@ class WandbLog:
     def write(self, step: int, metrics: Metrics, examples: Examples) -> None:
         tables = {
             _table_name(split, each): self._table(
-                columns=["step", *_columns(each[0])],
-                data=[[step, *_columns(example).values()] for example in each],
+                columns=["step", *_rows(each)[0]],
+                data=[[step, *row.values()] for row in _rows(each)],
             )
             for split, each in examples.items()
         }

@@ -24,7 +24,7 @@ from nemo_aligner.training.progress import progress
 from nemo_aligner.training.settings import RunSettings
 
 # Validation metrics that go to the logs, but not to the console.
-_DETAIL = re.compile(r"^(rewards_(all|chosen|rejected)|rollout_size|fraction_of)|_lengths?$")
+_DETAIL = re.compile(r"^(rewards_|rollout_size|fraction_|global_)|_lengths?$")
 
 
 @dataclass(frozen=True)

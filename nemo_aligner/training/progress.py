@@ -16,6 +16,7 @@ _SHOWN = {
     "train/loss": "loss {:.4f}",
     "train/acc": "acc {:.2f}",
     "rollout/rewards": "reward {:.3f}",
+    "rollout/fraction_of_flat_groups": "flat {:.0%}",
     "train/init_policy_kl": "KL {:.3f}",
     "train/tokens_per_second": "{:,.0f} tokens/s",
 }

@@ -20,6 +20,13 @@ from nemo_aligner.training.settings import RunSettings
 
 PathLike = str | os.PathLike[str]
 Data = PathLike | Iterable[PathLike | float] | Iterable[Mapping[str, Any]]
+RewardSource = PathLike | Callable[..., Any]
+
+
+def files_or_rows(data: Data | None) -> tuple[list[Any] | None, list[Any] | None]:
+    items = [data] if isinstance(data, str | os.PathLike) else None if data is None else list(data)
+    is_files = items and all(isinstance(item, str | os.PathLike | int | float) for item in items)
+    return (items, None) if is_files else (None, items)
 
 
 class Trainer:
@@ -31,7 +38,7 @@ class Trainer:
         val: The same, for validation.
         out: The run's folder. If it holds checkpoints, the run resumes.
         devices: Local ranks to start. Under a launcher, the process joins that job instead.
-        reward: For online algorithms: what `--reward` takes, or a function.
+        reward: For online algorithms: what `--reward` takes, a function, or a list of those.
         overrides: Dotted keys with their values, or Hydra override strings.
     """
 
@@ -45,7 +52,7 @@ class Trainer:
         val: Data | None = None,
         out: PathLike | None = None,
         devices: int | None = None,
-        reward: PathLike | Callable[..., Any] | None = None,
+        reward: RewardSource | Sequence[RewardSource] | None = None,
         overrides: Mapping[str, Any] | Sequence[str | Override] = (),
     ) -> None:
         speak(is_first_process())
@@ -54,22 +61,22 @@ class Trainer:
             raise InputError(f"model must be a folder or a hub name, not {type(model).__name__}; save the model first")
         if reward is not None and "reward" not in schema.model_fields:
             raise InputError(f"{schema.section} takes no reward")
+        rewards: list[Any] = [] if reward is None else list(reward) if isinstance(reward, list | tuple) else [reward]
+        with_function = any(map(callable, rewards))
         keys: dict[str, Any] = {
             "pretrained_checkpoint.restore_from_path": model,
             "exp_manager.explicit_log_dir": out,
             "trainer.devices": devices,
-            "reward.source": None if callable(reward) else reward,
+            "reward.source": None if with_function else reward,
         }
         rows: dict[str, Any] = {}
         for split, data in (("train", train), ("validation", val)):
-            items = [data] if isinstance(data, str | os.PathLike) else None if data is None else list(data)
-            if items and all(isinstance(item, str | os.PathLike | int | float) for item in items):
-                keys[f"model.data.data_prefix.{split}"] = items
-            elif items is not None:
-                rows[split] = items
+            keys[f"model.data.data_prefix.{split}"], given = files_or_rows(data)
+            if given is not None:
+                rows[split] = given
         short_forms = [literal(key, value) for key, value in keys.items() if value is not None]
         self.settings = load_settings(schema, [*short_forms, *as_overrides(overrides)])
-        self._given = Given(rows, reward if callable(reward) else None)
+        self._given = Given(rows, [each if callable(each) else os.fspath(each) for each in rewards if with_function])
         self.settings.pretrained_checkpoint.required()
         check_extras(self.settings.exp_manager)
 

@@ -1,0 +1,8 @@
+"""`nemo-aligner grpo`, as a script beside NeMo-Aligner's."""
+
+import sys
+
+from nemo_aligner.cli.main import main
+
+if __name__ == "__main__":
+    sys.exit(main(["grpo", *sys.argv[1:]]))

@@ -1,0 +1,69 @@
+"""CHORD: GRPO, mixed in every update with SFT on an expert's answers."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from nemo_aligner.algorithms.grpo import GRPO
+from nemo_aligner.algorithms.grpo_settings import CHORDSettings
+from nemo_aligner.algorithms.online import Prompt
+from nemo_aligner.batch.sample import Sample
+from nemo_aligner.config.overrides import as_overrides, literal
+from nemo_aligner.data.answers import Answers
+from nemo_aligner.data.dataset import Splits
+from nemo_aligner.errors import InputError
+from nemo_aligner.losses.base import Loss, Metrics
+from nemo_aligner.losses.language import ExpertLoss
+from nemo_aligner.parallel.mesh import World
+from nemo_aligner.training.algorithm import Given, Report, Step
+from nemo_aligner.training.cycle import Cycle
+from nemo_aligner.training.offline import flatten
+from nemo_aligner.training.trainer import Data, Trainer, files_or_rows
+
+
+class CHORD(GRPO[CHORDSettings]):
+    schema = CHORDSettings
+
+    def __init__(self, settings: CHORDSettings, world: World, given: Given) -> None:
+        chord, data = settings.model.chord, settings.model.data
+        if not (chord.expert_file or given.expert is not None):
+            raise InputError("no expert data was given; pass --expert with SFT rows, which may be the --train file")
+        super().__init__(settings, world, given)
+        files = data.model_copy(update={"data_prefix": {"expert": chord.expert_file}})
+        splits = Splits(files, {} if given.expert is None else {"expert": given.expert}, required="expert")
+        rows = splits.prepare(Answers(self.encoder, self.length_rule()).supervised)["expert"]
+        self.expert, self.expert_loss = (
+            Cycle("expert", rows, settings.model.seed if data.shuffle else None),
+            ExpertLoss(chord.enable_phi_function),
+        )
+        self.expert_batch_size = min(chord.expert_batch_size, len(rows.items))
+        self.cycles.append(self.expert)
+
+    def step(self, step: Step[Prompt]) -> Report:
+        self.mu, self.expert_tokens = self.settings.model.chord.mu(steps_done=step.number - 1), 0
+        report = super().step(step)
+        metrics = {**report.metrics, "mu": self.mu, "expert_samples": self.expert.drawn}
+        return replace(report, metrics=metrics, tokens=report.tokens + self.expert_tokens)
+
+    def update(self, samples: Sequence[Sample], loss: Loss[Any]) -> Metrics:
+        """A term whose weight is 0 gets no backward pass, and the expert's then draws no rows."""
+        run = self.policy.forward_backward if self.mu < 1 else self.policy.evaluate
+        metrics = run(samples, loss.scaled(1 - self.mu))
+        if self.mu > 0:
+            rows = flatten(self.expert.draw(self.expert_batch_size))
+            self.expert_tokens += sum(len(row.tokens) for row in rows)
+            of_expert = self.policy.forward_backward(rows, self.expert_loss.scaled(self.mu))
+            metrics = {**of_expert, **metrics, "loss": metrics["loss"] + of_expert["loss"]}
+        return {**metrics, **self.policy.step()}
+
+
+class CHORDTrainer(Trainer):
+    """Also takes `expert`, in any form that `train` has."""
+
+    algorithm = CHORD
+
+    def __init__(self, *arguments: Any, expert: Data | None = None, overrides: Any = (), **named: Any) -> None:
+        files, rows = files_or_rows(expert)
+        short_form = [literal("model.chord.expert_file", files)] if files else []
+        super().__init__(*arguments, overrides=[*short_form, *as_overrides(overrides)], **named)
+        self._given = replace(self._given, expert=rows)

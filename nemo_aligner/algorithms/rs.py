@@ -1,0 +1,87 @@
+"""Online rejection sampling: fine-tune on the best of each prompt's responses."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pydantic import PositiveInt, model_validator
+
+from nemo_aligner.algorithms.attempts import Group, known_mean
+from nemo_aligner.algorithms.online import OnlineAlgorithm, Prompt
+from nemo_aligner.algorithms.online_settings import GroupSettings, OnlineLoopSettings, OnlineSettings
+from nemo_aligner.console import log
+from nemo_aligner.losses.policy_gradient import WeightedLogprobLoss
+from nemo_aligner.parallel.mesh import World
+from nemo_aligner.training.algorithm import Given, Report, Step
+from nemo_aligner.training.settings import ModelSettings, TrainerSettings
+from nemo_aligner.training.trainer import Trainer
+
+# NeMo-Aligner's names for the rollout's metrics in this algorithm.
+_ALSO_NAMED = {
+    "global_rewards": "rewards",
+    "global_response_lengths_mean": "generation_length",
+    "global_prompt_lengths": "prompt_lengths",
+}
+
+
+class SelectionSettings(GroupSettings):
+    top_n_rollouts: PositiveInt = 1
+    """How many of a prompt's responses are trained on. Among equal rewards, the first sampled wins."""
+
+    @model_validator(mode="after")
+    def _rejects_some(self) -> "SelectionSettings":
+        if self.top_n_rollouts > self.num_rollouts_per_prompt:
+            raise ValueError("top_n_rollouts is more than num_rollouts_per_prompt; lower it, or sample more")
+        return self
+
+
+class RSModelSettings(ModelSettings):
+    rs: SelectionSettings = SelectionSettings()
+
+
+class RSTrainerSettings(TrainerSettings):
+    rs: OnlineLoopSettings = OnlineLoopSettings()
+
+
+class RSSettings(OnlineSettings):
+    section = "rs"
+    base_config = "gpt_rs_actor"
+
+    trainer: RSTrainerSettings = RSTrainerSettings()
+    model: RSModelSettings = RSModelSettings()
+
+
+class RejectionSampling(OnlineAlgorithm[RSSettings]):
+    schema = RSSettings
+
+    def __init__(self, settings: RSSettings, world: World, given: Given) -> None:
+        super().__init__(settings, world, given)
+        self.prepare()
+        self.keys, self.loss = settings.model.rs, WeightedLogprobLoss(temperature=1.0)
+        if self.keys.top_n_rollouts == self.keys.num_rollouts_per_prompt:
+            log.warning("model.rs.top_n_rollouts keeps every response, so the reward teaches nothing; lower it")
+
+    def start(self, batch_sizes: Sequence[int]) -> None:
+        updates = sum(self.updates_for(size * self.keys.top_n_rollouts) for size in batch_sizes)
+        self.start_policy(updates, with_reference=False)
+
+    def step(self, step: Step[Prompt]) -> Report:
+        groups = self.roll_out(step.items, "rollout", step.number, each=self.keys.num_rollouts_per_prompt)
+        self.score(groups)
+        ranked = [sorted(group, key=lambda each: (not each.counts, -(each.reward or 0))) for group in groups]
+        best = [attempt for group in ranked for attempt in group[: self.keys.top_n_rollouts]]
+        tempered = self.needs.temperature != self.loss.temperature  # then the update cannot measure the sampler's gap
+        self.add_logprobs(best, old=tempered)
+        metrics = self.train_on(best, [1.0] * len(best), self.loss)
+        if tempered:
+            del metrics["update_kl"]
+        return self.report_step(groups, metrics | {"selected_rewards": known_mean(each.reward for each in best)})
+
+    def describe(self, groups: Sequence[Group]) -> Report:
+        report = super().describe(groups)
+        return replace(
+            report, metrics=report.metrics | {new: report.metrics[ours] for new, ours in _ALSO_NAMED.items()}
+        )
+
+
+class RejectionSamplingTrainer(Trainer):
+    algorithm = RejectionSampling

@@ -1,0 +1,76 @@
+"""A run's rewards, weighed together, and scored while other work goes on."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import torch
+
+from nemo_aligner.data.records import Record
+from nemo_aligner.engine.settings import LayoutSettings
+from nemo_aligner.errors import AlignerError, InputError
+from nemo_aligner.parallel.mesh import World
+from nemo_aligner.rewards.base import Response, Reward, Score
+
+
+@dataclass(frozen=True)
+class Verdict:
+    total: Score
+    """The weighted sum of the rewards that apply, or None if none does."""
+    parts: dict[str, Score]
+
+
+class Rewards:
+    def __init__(self, rewards: Sequence[Reward], weights: Sequence[float] | None = None) -> None:
+        self.members, self.weights = rewards, [1.0] * len(rewards) if weights is None else list(weights)
+        if len(self.weights) != len(rewards):
+            raise InputError(
+                f"reward.weights has {len(self.weights)} entries for {len(rewards)} reward(s); give one each"
+            )
+        if not any(self.weights):
+            raise InputError("reward.weights are all 0, so nothing is learned; raise one")
+        names = [reward.name.strip("<>") for reward in rewards]
+        self.names = [name if Counter(names)[name] == 1 else f"{name}_{number}" for number, name in enumerate(names, 1)]
+
+    def check(self, record: Record) -> None:
+        for reward in self.members:
+            reward.check(record)
+
+    def start(self, world: World, layout: LayoutSettings, dtype: torch.dtype) -> None:
+        self._world = world
+        for reward in self.members:
+            reward.start(world, layout, dtype)
+        on_gpu = world.device.type == "cuda"
+        self._beside = ThreadPoolExecutor(
+            1, initializer=lambda: torch.cuda.set_device(world.device) if on_gpu else None
+        )
+
+    def score(self, responses: Sequence[Response], meanwhile: Callable[[], None] | None = None) -> list[Verdict]:
+        """Collective. While the first rank calls the functions, all run the reward models and `meanwhile`."""
+        ranks, named = self._world.group, dict(zip(self.names, self.members, strict=True))
+        own = {name: each.submit(responses) for name, each in named.items() if each.first_rank_only and ranks.is_first}
+        shared = {name: each.submit(responses) for name, each in named.items() if not each.first_rank_only}
+
+        def on_every_rank() -> dict[str, list[Score]]:
+            if meanwhile:
+                meanwhile()
+            return {name: pending() for name, pending in shared.items()}
+
+        rest = self._beside.submit(on_every_rank).result if own else on_every_rank
+        outcome: dict[str, list[Score]] | AlignerError
+        try:
+            outcome = {name: pending() for name, pending in own.items()}
+        except AlignerError as error:
+            outcome = error
+        columns = rest()
+        if isinstance(outcome := ranks.from_first(outcome), AlignerError):
+            raise outcome
+        columns |= outcome
+        return [self._verdict(scores) for scores in zip(*(columns[name] for name in self.names), strict=True)]
+
+    def _verdict(self, scores: Sequence[Score]) -> Verdict:
+        terms = [
+            weight * score for weight, score in zip(self.weights, scores, strict=True) if weight and score is not None
+        ]
+        return Verdict(sum(terms) if terms else None, dict(zip(self.names, scores, strict=True)))

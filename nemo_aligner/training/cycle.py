@@ -1,0 +1,42 @@
+"""A second stream of rows beside the loop's own, with its own place in checkpoints."""
+
+from collections.abc import Mapping
+from typing import Generic
+
+import torch
+from torch import Tensor
+
+from nemo_aligner.data.dataset import Dataset, Item
+from nemo_aligner.data.order import epoch_order
+from nemo_aligner.errors import InputError
+
+
+class Cycle(Generic[Item]):
+    """Goes through the rows epoch after epoch. A draw runs on into the next epoch, so each is full."""
+
+    def __init__(self, name: str, dataset: Dataset[Item], seed: int | None) -> None:
+        self._name, self._dataset, self._seed = name, dataset, seed
+        self._fingerprint, self.drawn = int(dataset.fingerprint[:15], 16), 0
+        self._order: tuple[int, list[int]] = (-1, [])
+
+    def draw(self, count: int) -> list[Item]:
+        items, drawn = self._dataset.items, []
+        for position in range(self.drawn, self.drawn + count):
+            epoch, row = divmod(position, len(items))
+            if epoch != self._order[0]:
+                self._order = epoch, list(epoch_order(len(items), epoch, self._seed, self._dataset.shares))
+            drawn.append(items[self._order[1][row]])
+        self.drawn += count
+        return drawn
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {f"{self._name}_position": torch.tensor([self.drawn, self._fingerprint])}
+
+    def restore(self, saved: Mapping[str, Tensor]) -> None:
+        if (state := saved.get(f"{self._name}_position")) is not None:
+            self.drawn, fingerprint = state.tolist()
+            if fingerprint != self._fingerprint:
+                raise InputError(
+                    f"the {self._name} data has changed since the checkpoint was saved, so the run's place in it is "
+                    "lost. Restore the data and length limit to resume, or give a new --out"
+                )
