@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from nemo_aligner.console import log
+from nemo_aligner.rollout.local import LocalSampler
 
 pytest.register_assert_rewrite("tests.runs")
 from tests import runs, tiny  # noqa: E402
@@ -52,3 +53,12 @@ def warnings_(request):
     log.addHandler(handler)
     request.addfinalizer(lambda: log.removeHandler(handler))
     return messages
+
+
+@pytest.fixture
+def rollouts(monkeypatch):
+    seen, generate = [], LocalSampler.generate
+    monkeypatch.setattr(
+        LocalSampler, "generate", lambda self, requests: seen.append(generate(self, requests)) or seen[-1]
+    )
+    return seen

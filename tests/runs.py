@@ -27,6 +27,7 @@ ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")
 TOLERANCE = {"rtol": 1e-4, "atol": 1e-5}
 TRAINERS = {name: getattr(nemo_aligner, command.trainer) for name, command in COMMANDS.items() if command.trainer}
+GROUPED = ("grpo", "chord", "reinforce", "rs")
 ROWS = {
     "sft": tiny.chat_rows,
     "rm": tiny.pair_rows,
@@ -36,6 +37,7 @@ ROWS = {
     "spin": tiny.chat_rows,
     "steerlm2": tiny.steered_rows,
     "distill": tiny.chat_rows,
+    **dict.fromkeys(GROUPED, tiny.prompt_rows),
 }
 STEP_RATE = 8.0  # large, so that a gradient survives being read off the weights
 LORA = {
@@ -57,6 +59,10 @@ def section(algorithm):
     return TRAINERS[algorithm].algorithm.schema.section
 
 
+def own_keys(algorithm, **keys):
+    return {f"model.{algorithm}.{key}": value for key, value in keys.items()}
+
+
 def layout(tp=1, pp=1, dp=1, **model):
     sizes = {"tensor_model_parallel_size": tp, "pipeline_model_parallel_size": pp, **model}
     return {"trainer.devices": tp * pp * dp, **{f"model.{key}": value for key, value in sizes.items()}}
@@ -68,11 +74,18 @@ def train(algorithm, model, out, *overrides, rows=None, **arguments):
     merged["exp_manager.create_tensorboard_logger"] = False
     if algorithm == "spin":
         merged["model.spin.length_params.max_length"] = 6
+    if algorithm in GROUPED:  # four prompts with three responses each, in one update
+        del merged["model.global_batch_size"]
+        merged |= {key.replace("ppo", algorithm): value for key, value in PPO.items()}
+        merged |= own_keys(algorithm, num_rollout_samples=4, num_rollouts_per_prompt=3)
+    if algorithm == "chord":
+        arguments.setdefault("expert", tiny.chat_rows(7, seed=2))
     if algorithm == "ppo":
         merged |= PPO
+    if algorithm in (*GROUPED, "ppo"):
         arguments.setdefault("reward", tiny.count_letter)
     for each in overrides:
-        merged |= each
+        merged = {key: value for key, value in merged.items() if key not in each} | each  # the last wins
     rows = ROWS[algorithm](20) if rows is None else rows
     return TRAINERS[algorithm](model, rows, out=out, overrides=merged, **arguments).fit()
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from nemo_aligner import InputError
+from nemo_aligner import InputError, generate
 from nemo_aligner.batch.outputs import Likeliest, Outputs
 from nemo_aligner.batch.sample import continued, ints
 from nemo_aligner.cli.main import main
@@ -159,3 +159,23 @@ STORED = {
 def test_a_bad_stored_row_is_named(llama, tmp_path, change, problem):
     with pytest.raises(InputError, match=f"row 2: .*{problem}"):
         runs.train("distill", llama, tmp_path, rows=[STORED, STORED | change])
+
+
+def test_the_student_is_exported_for_the_chat_format_that_it_learned(teacher, tmp_path, warnings_):
+    student = tiny.make_model(tmp_path / "base", tokenizer=tiny.make_tokenizer(template=None))
+    live = runs.train("distill", student, tmp_path / "live", teacher=teacher)
+    assert AutoTokenizer.from_pretrained(live.model).chat_template == tiny.CHATML
+
+    chat = {"mask": "User", "conversations": [{"from": "User", "value": "why"}, {"from": "Assistant", "value": "no"}]}
+    stored = runs.train("distill", student, tmp_path / "nemo", rows=topk(teacher, [chat], tmp_path / "nemo.jsonl"))
+    assert generate(stored.model, [chat])[0]["prompt"].endswith("<extra_id_1>Assistant\n") and not warnings_
+
+    runs.train(
+        "distill", student, tmp_path / "stored", rows=topk(teacher, tiny.chat_rows(2), tmp_path / "chatml.jsonl")
+    )
+    assert len(warnings_) == 1 and "the chat template is not the teacher's" in warnings_[0]
+
+
+def test_a_single_logit_is_refused(llama, tmp_path):
+    with pytest.raises(InputError, match="the KL is always 0"):
+        runs.train("distill", llama, tmp_path, {"model.data.top_k": 1}, rows=[STORED])

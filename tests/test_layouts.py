@@ -33,12 +33,17 @@ RL = {
     "model.optim.lr": 0.01,
     "critic.optim.lr": 0.01,
 }
+WARM = {"sampling_params": {"temperature": 0.6}}
 OWN_KEYS = {
     "ppo": RL,
     "dpo": {"model.dpo.sft_loss_weight": 0.01},
     "spin": {"trainer.spin.limit_train_batches": 2, "model.spin.ref_policy_kl_penalty": [0.05, 0.1, 0.2]},
     "distill": {"model.data.top_k": 7, "model.knowledge_distillation.sft_loss_weight": 0.3},
     "steerlm2": {"model.optim.lr": 0.01},
+    "grpo": {"model.global_batch_size": 7, "model.optim.lr": 0.01} | runs.own_keys("grpo", kl_penalty=0.1, **WARM),
+    "chord": runs.own_keys("chord", expert_batch_size=3, mu_warmup_steps=1, mu_decay_steps=3, mu_peak=1, **WARM),
+    "reinforce": runs.own_keys("reinforce", **WARM),
+    "rs": runs.own_keys("rs", top_n_rollouts=2, **WARM),
 }
 TUNINGS = {"full": {}, "lora": runs.LORA}
 EVERY_AXIS = ["tp2-sequence", "pp2", "dp2", "micro-batch-2"]
@@ -98,6 +103,7 @@ def test_every_algorithm_matches_one_uninterrupted_process(run, tmp_path, algori
         assert runs.series(tmp_path, "step") == [0, 1, 2] and (tmp_path / "checkpoints/step_00000002").exists()
     out = run(algorithm, "llama", TUNINGS[tuning], LAYOUTS.get(name, {}), out=tmp_path)
     runs.assert_same_run(out, run.alone(algorithm, "llama", tuning), exact=name == "killed")
+    assert max(runs.series(out, "rollout/logprob_gap"), default=0) < 1e-4
 
 
 @pytest.mark.parametrize("name", sorted(LAYOUTS.keys() - EVERY_AXIS))

@@ -187,3 +187,13 @@ def test_what_cannot_be_adapted_is_refused(llama, gpt2, teacher, tmp_path):
     for model, keys, message in attempts:
         with pytest.raises(InputError, match=message):
             runs.train("sft", model, tmp_path / "run", keys)
+
+
+def test_adapters_cannot_change_under_a_run_or_silently_apply_twice(llama, tmp_path, warnings_):
+    result = runs.train("sft", llama, tmp_path / "run", LORA)
+    for change in ({f"{TUNING}.target_modules": ["attention"]}, {f"{TUNING}.alpha": 3}):
+        with pytest.raises(InputError, match="has adapters of rank 3 and scale 2 on 35 projections"):
+            runs.train("sft", llama, result.out, LORA, change, {"trainer.max_steps": 5})
+    for name, base in {"base": llama, "merged": result.model}.items():
+        runs.train("sft", base, tmp_path / name, starting_from(result.out / "adapter"), {"trainer.max_steps": 0})
+        assert any("apply twice" in message for message in warnings_) == (name == "merged")

@@ -106,10 +106,11 @@ def test_a_bad_packed_file_is_named_and_runs_no_code(llama, tmp_path):
 @given(
     st.lists(st.builds(Share, st.integers(1, 9), st.floats(0.01, 50)), min_size=1, max_size=4),
     st.sampled_from([None, 3]),
+    st.integers(1, 30),
 )
-def test_a_blend_keeps_its_weights_and_uses_a_files_rows_before_it_repeats_one(shares, seed):
-    size, total = sum(share.rows for share in shares), sum(share.weight for share in shares)
-    drawn = [row for epoch in range(7) for row in blended_epoch(shares, epoch, seed)]
+def test_a_blend_keeps_its_weights_and_uses_a_files_rows_before_it_repeats_one(shares, seed, size):
+    total = sum(share.weight for share in shares)
+    drawn = [row for epoch in range(7) for row in blended_epoch(shares, epoch, seed, size)]
     assert len(drawn) == 7 * size
     for share, start in zip(shares, accumulate((share.rows for share in shares), initial=0), strict=False):
         own = range(start, start + share.rows)

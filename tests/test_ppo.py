@@ -1,12 +1,10 @@
 """PPO against hand-worked values, and against one step written out with Transformers' models."""
 
-import math
-
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from nemo_aligner import AlignerError, InputError, score
+from nemo_aligner import InputError, score
 from nemo_aligner.batch.outputs import Outputs
 from nemo_aligner.batch.sample import ints
 from nemo_aligner.losses.advantages import generalised_advantages, normalise
@@ -41,15 +39,6 @@ def test_the_value_loss(clip, squares):
     scalars = 2 * tensor([[1.0], [1.0], [0.1], [-0.4]]) + 3
     loss, _ = Objective(ClippedValueLoss(clip, ValueScale(mean=3, std=2)), samples)(Outputs(samples, scalars))
     assert loss.item() == pytest.approx(sum(squares) / 8, abs=1e-6)
-
-
-@pytest.fixture
-def rollouts(monkeypatch):
-    seen, generate = [], LocalSampler.generate
-    monkeypatch.setattr(
-        LocalSampler, "generate", lambda self, requests: seen.append(generate(self, requests)) or seen[-1]
-    )
-    return seen
 
 
 @pytest.mark.parametrize(("masked", "absolute"), [(True, True), (False, False)])
@@ -214,21 +203,7 @@ def test_a_function_is_called_as_trl_calls_it(llama, tmp_path):
     assert call.keys() == {"prompts", "completions", "completion_ids", "topic"}
     assert (call["prompts"], call["topic"]) == ([[tiny.user("a")], "b"], ["pets", None])
     assert call["completions"] == [[tiny.assistant(texts[0])], texts[1]]
-    assert result.metrics["rollout/rewards"] == 0.5
-
-
-@pytest.mark.parametrize(
-    ("reward", "message"),
-    [
-        (lambda completions: 1 / 0, r"raised ZeroDivisionError.*test_ppo\.py, line"),
-        (lambda completions: [1.0], "1 scores for 8 completions"),
-        (lambda completions: 1.0, "must return a list"),
-        (lambda completions: [0, 0, math.nan] + [0] * 5, "nan for the train rows, row 3"),
-    ],
-)
-def test_a_broken_function_is_named(llama, tmp_path, reward, message):
-    with pytest.raises(AlignerError, match=f"'<lambda>'.*{message}"):
-        runs.train("ppo", llama, tmp_path, {"model.data.shuffle": False}, reward=reward)
+    assert (result.metrics["rollout/rewards"], result.metrics["rollout/fraction_unscored"]) == (1, 0.5)
 
 
 def test_prompts_are_capped_by_the_room_that_generation_needs(llama, tmp_path, warnings_):

@@ -327,3 +327,25 @@ def test_spin_answers_a_long_prompt_in_the_room_that_is_left(llama, tmp_path):
     assert (
         runs.series(runs.train("spin", llama, tmp_path, keys, rows=[row]).out, "train/avg_generated_lengths") == [3] * 3
     )
+
+
+def test_spin_goes_on_by_iterations_and_not_by_longer_ones(llama, tmp_path):
+    keys, rows = {"trainer.max_steps": -1, "trainer.spin.max_iterations": 2}, tiny.chat_rows(2)
+    runs.train("spin", llama, tmp_path, keys, rows=rows)
+    with pytest.raises(InputError, match=r"raise trainer\.spin\.max_iterations"):
+        runs.train("spin", llama, tmp_path, keys, {"trainer.max_epochs": 2}, rows=rows)
+    runs.train("spin", llama, tmp_path, keys, {"trainer.spin.max_iterations": 3}, rows=rows)
+    assert runs.series(tmp_path, "train/iteration") == [0, 1, 2]
+
+
+def test_kto_finds_the_prompt_of_two_whole_texts(llama, tmp_path):
+    rows = [{"prompt": f"{word} is", "chosen": " a cat", "rejected": " the dog"} for word in tiny.WORDS[:4]]
+    whole = [{side: row["prompt"] + row[side] for side in tiny.SIDES} for row in rows]
+    runs.assert_same_run(
+        *(
+            runs.train("kto", llama, tmp_path / name, runs.SGD, rows=each).out
+            for name, each in {"a": rows, "b": whole}.items()
+        )
+    )
+    with pytest.raises(InputError, match="the row is one text"):
+        runs.train("kto", llama, tmp_path / "text", rows=[{"text": "a cat", "label": True}])

@@ -101,6 +101,16 @@ def test_each_labelled_turn_is_a_regression_row(tmp_path):
         ),
         ("steerlm annotate --model {llama}", CHAT, "does not rate SteerLM's 9 attributes"),
         ("generate --model {llama} --attributes verbose:1", CHAT, "'verbose' is not an attribute"),
+        (
+            "steerlm chat",
+            CHAT | {"conversations": [{"from": "User", "value": "a", "label": "humor:9"}]},
+            "humor is '9'",
+        ),
+        (
+            "steerlm sample --model {llama} --reward {rater} model.inference.length_params.max_length=1",
+            RATINGS[0],
+            "8 of 8 responses were cut off",
+        ),
         ("steerlm sample --model {llama}", CHAT, "pass --reward"),
         ("steerlm sample --model {llama} --reward {rater}", {"prompt": "a"}, "pass --attributes"),
         ("steerlm sample --model {llama} --reward {rater}", CHAT, "not trained to rate humor"),
@@ -151,6 +161,11 @@ def test_generation_is_prompted_as_training_was_without_repeating_the_tokens(ste
     assert [line["prompt"] for line in generate(steered, rows, overrides=keys)] == [expected] * 3
 
 
+def test_a_commands_default_tokens_give_way_to_the_models_own(steered, tmp_path, warnings_):
+    out = runs.train("spin", steered, tmp_path, rows=[CHAT]).out
+    assert runs.lines(out / "samples.jsonl")[0]["prompt"].startswith("<0>System\nbe good\n<1>User") and not warnings_
+
+
 def test_the_label_decides_the_answers_length(llama, tmp_path):
     answers = {0: "no", 4: "the cat sat on the mat"}
     ratings = [{"prompt": word, "response": answers[v], "verbosity": v} for word in tiny.WORDS[:4] for v in answers]
@@ -174,6 +189,7 @@ def test_sampled_rows_hold_the_three_logprobs_and_train(llama, steered, rater, t
     words = ["--model", steered, "--reward", rater, "--base", llama, "--attributes", "verbosity:3"]
     words += [
         "steerlm2.num_responses=3",
+        "steerlm2.keep_unfinished=true",
         "model.inference.length_params.max_length=4",
         "model.inference.sampling_params.top_k=8",
     ]
@@ -183,14 +199,12 @@ def test_sampled_rows_hold_the_three_logprobs_and_train(llama, steered, rater, t
 
     tokenizer, head = AutoTokenizer.from_pretrained(llama), "<0>System\n\n<1>User\nwhy\n<1>Assistant\n"
     for response in rows[0]["responses"]:
-        answer = tokenizer.encode(response["value"] + "\n<1>")
-        for key, folder, prompt in [
-            ("log(P(y|x))", llama, head),
-            ("log(Q(y|a,x))", steered, head + "<2>verbosity:3\n"),
+        for key, folder, prompt, end in [
+            ("log(P(y|x))", llama, "<|im_start|>user\nwhy<|im_end|>\n<|im_start|>assistant\n", "<|im_end|>"),
+            ("log(Q(y|a,x))", steered, head + "<2>verbosity:3\n", "\n<1>"),
         ]:
-            expected = runs.transformers_sum(
-                AutoModelForCausalLM.from_pretrained(folder), tokenizer.encode(prompt), answer
-            )
+            ids = map(tokenizer.encode, (prompt, response["value"] + end))
+            expected = runs.transformers_sum(AutoModelForCausalLM.from_pretrained(folder), *ids)
             assert response[key] == pytest.approx(expected.item(), abs=1e-3)
         text = f"<extra_id_0>System\n\n<extra_id_1>User\nwhy\n<extra_id_1>Assistant\n{response['value']}\n<extra_id_2>"
         expected = label_logprob({"verbosity": 3}, predictions(rater, text), 1.0)
@@ -235,6 +249,8 @@ def test_steerlm2_by_hand(llama, tmp_path):
 
 def test_a_bad_response_is_named(llama, tmp_path):
     (row,) = tiny.steered_rows(1)
+    with pytest.raises(InputError, match="it is for `nemo-aligner steerlm2`"):
+        runs.train("sft", llama, tmp_path, rows=[row])
     del row["responses"][1]["log(P(y|x))"]
     with pytest.raises(InputError, match=r"row 1, response 2: 'log\(P\(y\|x\)\)' must be a finite number"):
         runs.train("steerlm2", llama, tmp_path, rows=[row])

@@ -59,7 +59,7 @@ steerlm2() {
         nemo-aligner steerlm sample --model "$out/steerlm/model" --reward "$out/attributes/model" \
             --input "$out/data/prompts.jsonl" --output "$out/data/sampled-$part.jsonl" \
             --attributes helpfulness:4,correctness:4,coherence:4,complexity:1,verbosity:1 \
-            steerlm2.num_responses=4 model.inference.length_params.max_length=48
+            steerlm2.num_responses=4 model.inference.length_params.max_length=96
     done
     train steerlm2 dolly_steerlm2 sampled steerlm2 --model "$out/steerlm/model"
 }

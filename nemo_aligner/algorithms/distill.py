@@ -11,6 +11,7 @@ from nemo_aligner.algorithms.distill_settings import DistillSettings
 from nemo_aligner.batch.outputs import Likeliest, Needs
 from nemo_aligner.batch.sample import Sample
 from nemo_aligner.config.overrides import as_overrides, literal
+from nemo_aligner.console import log
 from nemo_aligner.data.alignment import matches, places, vocabulary_hash
 from nemo_aligner.data.answers import Answers
 from nemo_aligner.data.dataset import LengthRule
@@ -55,6 +56,8 @@ class Distillation(OfflineAlgorithm[DistillSettings]):
         self.teacher_source = self._open_teacher(name) if name else None
         self.datasets = self.splits.prepare(self._lessons if name else self._stored)
         assert self.top_k
+        if self.top_k < 2 and settings.model.knowledge_distillation.kd_loss_weight:
+            raise InputError("over a single token the KL is always 0; use a top_k of 2 or more")
         own = Likeliest(self.top_k, self.source.spec.vocab_size)
         self.loss = DistillationLoss(settings.model.knowledge_distillation, own)
 
@@ -65,6 +68,9 @@ class Distillation(OfflineAlgorithm[DistillSettings]):
         self.translates = vocabulary_hash(encoder.tokenizer) != self.vocabulary
         if self.translates and not self.cross:
             raise InputError(f"the teacher {name} {_OTHER_VOCABULARY}")
+        if not (self.translates or self.encoder.tokenizer.chat_template) and encoder.tokenizer.chat_template:
+            log.info("the student has no chat template, and takes the teacher's")
+            self.encoder.tokenizer.chat_template = encoder.tokenizer.chat_template
         self.teacher_answers = Answers(encoder, LengthRule(data, source.spec.max_positions, source.spec.vocab_size))
         if not self.translates:
             self.sequence_length = min(self.sequence_length, source.spec.max_positions)
@@ -98,6 +104,7 @@ class Distillation(OfflineAlgorithm[DistillSettings]):
         if fields.get("vocabulary", self.vocabulary) == self.vocabulary:
             (sample,) = self.answers.supervised(record)
             rows = range(len(sample.sources))
+            self.encoder.take_up_format(record.row)
         elif self.cross and "source" in fields and "places" in fields:
             text = Layouts(self.settings.model.data).read(replace(record.row, fields=fields["source"]))
             sample = self.answers.answered(text, text.answer)

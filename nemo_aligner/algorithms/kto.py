@@ -8,6 +8,7 @@ from nemo_aligner.batch.sample import Sample, continued
 from nemo_aligner.console import log
 from nemo_aligner.data.pairs import is_good
 from nemo_aligner.data.records import Record
+from nemo_aligner.errors import InputError
 from nemo_aligner.losses.preference import KTOLoss, KTOLossSettings, ReferencedSample
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.training.algorithm import Given
@@ -38,13 +39,25 @@ class KTO(OfflineAlgorithm[KTOSettings]):
     def __init__(self, settings: KTOSettings, world: World, given: Given) -> None:
         super().__init__(settings, world, given)
         self.datasets = self.splits.prepare(self._marked)
-        marks = [sample.chosen for sample in flatten(self.datasets["train"].items)]
-        log.info("train: %d good and %d bad answers", sum(marks), len(marks) - sum(marks))
+        samples, kto = flatten(self.datasets["train"].items), settings.model.kto
+        good = sum(sample.chosen for sample in samples)
+        log.info("train: %d good and %d bad answers", good, len(samples) - good)
+        weighed = good * kto.desirable_loss_weight + (len(samples) - good) * kto.undesirable_loss_weight
+        if not (weighed * kto.preference_loss_weight or good * kto.sft_loss_weight):
+            raise InputError("every answer of this data has a weight of 0 in model.kto, so nothing is learned")
+        if self.batch_size == 1 or len({sample.prompt.tobytes() for sample in samples}) == 1:
+            log.warning("KTO's baseline needs two prompts in a batch, so it will be 0; see model.global_batch_size")
 
     def _marked(self, record: Record) -> list[ReferencedSample]:
-        paired = record.rejected is not None
-        marked = [(record.answer, True), (record.rejected, False)] if paired else [(record.answer, is_good(record.row))]
-        return [self.answers.rated(record, answer).extended(ReferencedSample, chosen=good) for answer, good in marked]
+        if record.rejected is not None or record.tokenized:
+            marked = [
+                each
+                for chosen, rejected, _ in self.answers.pairs(record)
+                for each in ((chosen, True), (rejected, False))
+            ]
+        else:
+            marked = [(self.answers.rated(record, record.answer), is_good(record.row))]
+        return [answer.extended(ReferencedSample, chosen=good) for answer, good in marked]
 
     def start(self, batch_sizes: Sequence[int]) -> None:
         super().start(batch_sizes)

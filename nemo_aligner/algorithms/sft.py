@@ -1,7 +1,10 @@
 """Supervised fine-tuning."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, Literal
+
+from pydantic import model_validator
 
 from nemo_aligner.algorithms.inference_metrics import InferenceMetrics
 from nemo_aligner.losses.language import NextTokenLoss
@@ -35,6 +38,19 @@ class SFTSettings(RunSettings):
     trainer: SFTTrainerSettings = SFTTrainerSettings()
     model: SFTModelSettings = SFTModelSettings()
 
+    @model_validator(mode="after")
+    def _knows_which_way_is_better(self) -> "SFTSettings":
+        keep = self.exp_manager.checkpoint_callback_params
+        if (
+            self.trainer.sft.inference_metrics
+            and not keep.mode
+            and not re.fullmatch(r"train.*|.*[_/]loss", keep.monitor)
+        ):
+            raise ValueError(
+                f"say whether a higher {keep.monitor} is better: set checkpoint_callback_params.mode to max or min"
+            )
+        return self
+
 
 class SFT(OfflineAlgorithm[SFTSettings]):
     schema = SFTSettings
@@ -44,7 +60,7 @@ class SFT(OfflineAlgorithm[SFTSettings]):
         self.loss = NextTokenLoss(per_sequence=settings.model.loss_mean == "sequence")
         wanted = settings.trainer.sft.inference_metrics
         self.metrics = InferenceMetrics(wanted, self.answers, len(self.splits.records) > 1) if wanted else None
-        self.datasets = self.splits.prepare(self.answers.supervised)
+        self.datasets = self.splits.prepare(self.answers.promptable if wanted else self.answers.supervised)
 
     def start(self, batch_sizes: Sequence[int]) -> None:
         super().start(batch_sizes)

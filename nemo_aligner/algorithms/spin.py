@@ -1,20 +1,22 @@
 """Self-play fine-tuning: DPO between the data's answers and those of the previous iteration's model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
+import torch
 from pydantic import NonNegativeInt, PositiveInt, field_validator, model_validator
+from torch import Tensor
 
-from nemo_aligner.data.records import Record
 from nemo_aligner.data.tokens import decode
+from nemo_aligner.errors import InputError
 from nemo_aligner.losses.language import NextTokenLoss
 from nemo_aligner.losses.preference import PreferenceLoss, PreferenceSettings, ReferencedSample, checked_beta
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.rollout.settings import GenerationSettings
 from nemo_aligner.training.algorithm import Example, Given, Report, Step
-from nemo_aligner.training.offline import Batch, OfflineAlgorithm, flatten
+from nemo_aligner.training.offline import Batch, Items, OfflineAlgorithm, flatten
 from nemo_aligner.training.settings import LoopSettings, ModelSettings, RunSettings, TrainerSettings
 from nemo_aligner.training.trainer import Trainer
 
@@ -47,6 +49,7 @@ class SPINTrainerSettings(TrainerSettings):
 class SPINSettings(RunSettings):
     section = "spin"
     base_config = "gpt_spin"
+    limit_keys = "trainer.max_steps or trainer.spin.max_iterations"
 
     trainer: SPINTrainerSettings = SPINTrainerSettings()
     model: SPINModelSettings = SPINModelSettings()
@@ -76,20 +79,22 @@ class SPIN(OfflineAlgorithm[SPINSettings]):
     def __init__(self, settings: SPINSettings, world: World, given: Given) -> None:
         super().__init__(settings, world, given)
         self.loss = NextTokenLoss()  # of validation
-        self.datasets = self.splits.prepare(self._answered)
-
-    def _answered(self, record: Record) -> Sequence[Any]:
-        if record.layout == "text":
-            raise record.row.error("SPIN needs a prompt and an answer, but the row is one text")
-        transcripts = self.answers.supervised(record)
-        for each in transcripts:
-            self.answers.context(each)  # a template that cannot prompt fails now, not mid-run
-        return transcripts
+        self.datasets = self.splits.prepare(self.answers.promptable)
 
     def start(self, batch_sizes: Sequence[int]) -> None:
         super().start(batch_sizes)
         self.reference = self.add_engine("reference", self.start_model, self.settings.model, updates=None)
         self.responder = self.responder_for(self.reference, self.settings.model.spin)
+
+    def saved_tensors(self) -> dict[str, Tensor]:
+        return {"epochs_per_iteration": torch.tensor(self.settings.epochs_per_iteration)}
+
+    def look_ahead(self, batches: Iterable[Items], saved: Mapping[str, Tensor]) -> None:
+        if saved and (epochs := saved["epochs_per_iteration"].item()) != self.settings.epochs_per_iteration:
+            raise InputError(
+                f"this run's iterations have {epochs} epoch(s) each, and another max_epochs would move their "
+                "boundaries. To go on, raise trainer.spin.max_iterations"
+            )
 
     def step(self, step: Step[Sequence[Any]]) -> Report:
         spin, rows = self.settings.model.spin, flatten(step.items)

@@ -66,11 +66,13 @@ def _sorted_units(samples: Sequence[Sample], share: bool) -> list[_Unit]:
 
 def _fill(units: list[_Unit], limits: Limits) -> list[list[int]]:
     total = sum(unit.following for unit in units[1:]) + sum(unit.alone for unit in units[:1])
-    even_size = total / max(math.ceil(total / limits.tokens), limits.min_micro_batches)
+    planned = max(math.ceil(total / limits.tokens), limits.min_micro_batches)
     batches: list[list[int]] = []
     rows = keys = count = 0
     for unit in units:
-        full = rows >= even_size or count == limits.units
+        # A cut computes the shared prefix again, so none is made for a unit that adds nothing, or beyond the plan.
+        has_its_share = rows >= total / planned and unit.following > 0 and len(batches) < planned
+        full = has_its_share or count == limits.units
         fits = rows + unit.following <= limits.tokens and keys + unit.keys <= _KEY_BUDGETS * limits.tokens
         if batches and fits and not full:
             batches[-1].extend(unit.members)

@@ -25,6 +25,11 @@ class Transcript(Sample):
         return replace(self, sources=self.sources[gaps[-1] + 1 :]) if len(gaps) else self
 
 
+def _require_prompt(record: Record) -> None:
+    if record.layout == "text":
+        raise record.row.error("a prompt and an answer are needed here, but the row is one text")
+
+
 class Answers:
     def __init__(self, encoder: Encoder, lengths: LengthRule) -> None:
         self.encoder, self.lengths = encoder, lengths
@@ -34,7 +39,16 @@ class Answers:
         if record.tokenized:
             sequences = record.tokenized[:: 2 if record.tokenized[0].reward is not None else 1]
             return [self._transcript(record, each.ids, each.trained) for each in sequences]
+        if "responses" in record.row.fields and "prompt_turns" in record.row.fields:
+            raise record.row.error("the row has several responses and no one answer; it is for `nemo-aligner steerlm2`")
         return [self.answered(record, record.answer)]
+
+    def promptable(self, record: Record) -> list[Transcript]:
+        """The same, for rows that will be generated from. One that cannot be fails now, and not mid-run."""
+        transcripts = self.supervised(record)
+        for each in transcripts:
+            self.context(each)
+        return transcripts
 
     def answered(self, record: Record, answer: Answer | None, add_eos: bool | None = None) -> Transcript:
         record.require_text()
@@ -49,11 +63,14 @@ class Answers:
 
         NeMo's preference files spell out their answers' end marker, so those get an end token by `append_eod`.
         """
+        _require_prompt(record)
         is_nemos = record.row.fields.keys() & {"chosen_response", "preference"}
         transcript = self.answered(record, answer, self.encoder.settings.append_eod if is_nemos else None)
         return transcript.last_answer if record.whole else transcript
 
-    def pairs(self, record: Record, default_rewards: Sequence[float]) -> Iterator[tuple[Transcript, Transcript, float]]:
+    def pairs(
+        self, record: Record, default_rewards: Sequence[float] = (1.0, 0.0)
+    ) -> Iterator[tuple[Transcript, Transcript, float]]:
         """The row's pair, or a pack's: the chosen side, the rejected one, and the difference of their rewards."""
         if record.tokenized and record.tokenized[0].reward is not None:
             sides = [self._transcript(record, each.ids, each.trained) for each in record.tokenized]
@@ -77,6 +94,7 @@ class Answers:
 
     def context(self, transcript: Transcript) -> Context:
         """What to generate from, in place of the last answer."""
+        _require_prompt(transcript.record)
         ids = transcript.last_answer.prompt.tolist()
         return Context(ids) if transcript.record.tokenized else replace(self.encoder.prompt(transcript.record), ids=ids)
 

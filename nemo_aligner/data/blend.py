@@ -35,13 +35,13 @@ def weights_and_files(entries: Sequence[object]) -> tuple[list[float], list[str]
     return weights, list(map(str, entries[1::2]))
 
 
-def blended_epoch(shares: Sequence[Share], epoch: int, seed: int | None) -> list[int]:
-    """An epoch's rows, as many as there are in all.
+def blended_epoch(shares: Sequence[Share], epoch: int, seed: int | None, size: int) -> list[int]:
+    """The rows of an epoch, where each has `size` of them.
 
     The files take turns in proportion to their weights, so every batch has the blend. Each goes through its own rows
     at its own pace, across epochs, and repeats none until it has used them all.
     """
-    size, total = sum(share.rows for share in shares), sum(share.weight for share in shares)
+    total = sum(share.weight for share in shares)
     times, draws, skipped = [], [], 0
     for file, share in enumerate(shares):
         rate = share.weight / total  # its n-th draw is due at (n + 0.5) / rate, within len(shares) of its place

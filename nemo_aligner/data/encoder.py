@@ -1,5 +1,6 @@
 """The one place where records become tokens, so that training, scoring and generation see the same prompt."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from nemo_aligner.config.settings import validate
 from nemo_aligner.console import log
 from nemo_aligner.data import nemo_chat
 from nemo_aligner.data.chat_template import PLAIN_TEMPLATE, ChatTemplate
-from nemo_aligner.data.records import Answer, Messages, NemoChat, Record, Span, as_messages
+from nemo_aligner.data.records import Answer, Messages, NemoChat, Record, Row, Span, as_messages
 from nemo_aligner.data.settings import ChatTokens, TextSettings
 from nemo_aligner.data.tokens import decode, decode_after, encode, encode_spans
 from nemo_aligner.errors import InputError
@@ -35,8 +36,15 @@ class Context:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, settings: TextSettings, stop_ids: Sequence[int] = ()) -> None:
-        self.tokenizer, self.settings = tokenizer, settings
+    def __init__(
+        self,
+        tokenizer: Any,
+        settings: TextSettings,
+        stop_ids: Sequence[int] = (),
+        default_tokens: ChatTokens | None = None,
+    ) -> None:
+        """`default_tokens` are the command's own `chat_prompt_tokens`, which give way to the tokenizer's."""
+        self.tokenizer, self.settings, self._default_tokens = tokenizer, settings, default_tokens or ChatTokens()
         self._end_ids = [id_ for id_ in dict.fromkeys([tokenizer.eos_token_id, *stop_ids]) if id_ is not None]
         self.stop_ids = list(self._end_ids)
         """The model's end tokens, and those of each chat format that the rows encoded so far have used."""
@@ -61,9 +69,9 @@ class Encoder:
 
     @cached_property
     def chat_tokens(self) -> ChatTokens:
-        """Those of NeMo's template. The tokenizer is saved with them, and its own replace the default ones."""
+        """Those of NeMo's template. The tokenizer is saved with them."""
         tokens, saved = self.settings.chat_prompt_tokens, self.tokenizer.init_kwargs.get(_SAVED_TOKENS)
-        if saved and tokens == ChatTokens():
+        if saved and tokens == self._default_tokens:
             tokens = validate(ChatTokens, saved)
         elif saved and saved != tokens.model_dump():
             log.warning("model.data.chat_prompt_tokens are not those that the model was trained with: %s", saved)
@@ -76,6 +84,37 @@ class Encoder:
                 )
         self._add_stops([], [tokens.turn_start])
         return tokens
+
+    def chat_format(self, record: Record) -> dict[str, Any]:
+        """What a model that trains on this record's ids must be prompted with."""
+        if isinstance(record.prompt, NemoChat):
+            return {"chat_prompt_tokens": self.chat_tokens.model_dump()}
+        templated = not record.tokenized and self.dialogue(record, record.answer) is not None
+        return {"chat_template_hash": self._template_hash} if templated else {}
+
+    def take_up_format(self, row: Row) -> None:
+        """Prepare the export for a row that another encoder made, and that holds its `chat_format`."""
+        if tokens := row.fields.get("chat_prompt_tokens"):
+            self.tokenizer.init_kwargs[_SAVED_TOKENS] = tokens
+            self.chat_tokens  # noqa: B018
+        if "chat_template_hash" not in row.fields:
+            return
+        has_template = self.tokenizer.chat_template or self.settings.apply_chat_template is False
+        if not has_template or row.fields["chat_template_hash"] != self._template_hash:
+            self._warn_of_template(
+                row,
+                "is not the teacher's, which this row's tokens are in and the student will learn",
+                "the teacher's template before training, or use --teacher",
+            )
+
+    @cached_property
+    def _template_hash(self) -> str:
+        return hashlib.sha256(self.template.source.encode()).hexdigest()[:16]
+
+    def _warn_of_template(self, row: Row, flaw: str | None, remedy: str) -> None:
+        if flaw not in self._flaws:
+            self._flaws.add(flaw)
+            log.warning("%s: the chat template %s; give the tokenizer %s", row.where, flaw, remedy)
 
     def _add_stops(self, ids: Sequence[int], end_strings: Sequence[str]) -> None:
         """An end string that is one token is a stop token too, so that plain Transformers stops at it."""
@@ -120,11 +159,7 @@ class Encoder:
             with self._templating(record):
                 spans = self.template.spans(messages, first_trained)
                 flaw = self.template.flaw(messages, spans) if spans else None
-            if flaw not in self._flaws:
-                self._flaws.add(flaw)
-                log.warning(
-                    "%s: the chat template %s; give the tokenizer one made for training", record.row.where, flaw
-                )
+            self._warn_of_template(record.row, flaw, "one made for training")
             return encode_spans(self.tokenizer, spans)
         return self._raw_spans([Span(str(record.prompt)), Span(str(answer), trained=True)], add_eos)
 

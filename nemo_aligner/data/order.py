@@ -25,9 +25,10 @@ def rows_within(rows: int, batch_size: int, limit: int | float, drop_last: bool)
     return min(rows, min(batches, int(limit)) * batch_size)
 
 
-def epoch_order(rows: int, epoch: int, seed: int | None, shares: Sequence[Share]) -> Sequence[int]:
+def epoch_order(rows: int, epoch: int, seed: int | None, shares: Sequence[Share], used: int) -> Sequence[int]:
+    """Of which the first `used` will be."""
     if shares:
-        return blended_epoch(shares, epoch, seed)
+        return blended_epoch(shares, epoch, seed, used)
     return range(rows) if seed is None else permutation(rows, seed, "epoch", epoch)
 
 
@@ -55,7 +56,7 @@ class DataOrder:
         """Without end: each batch's row indices, and the position after it."""
         epoch, row = start.epoch, start.row
         while True:
-            order = epoch_order(self._rows, epoch, self._seed, self._shares)
+            order = epoch_order(self._rows, epoch, self._seed, self._shares, self._per_epoch)
             for first in range(row, self._per_epoch, self._batch_size):
                 end = min(first + self._batch_size, self._per_epoch)
                 yield list(order[first:end]), Position(epoch, end) if end < self._per_epoch else Position(epoch + 1)

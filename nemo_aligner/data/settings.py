@@ -3,7 +3,7 @@
 from datetime import date
 from typing import Any, Literal
 
-from pydantic import PositiveInt, field_validator
+from pydantic import PositiveInt, field_validator, model_validator
 
 from nemo_aligner.config.settings import Settings
 from nemo_aligner.data.blend import weights_and_files
@@ -42,6 +42,8 @@ class DataSettings(TextSettings):
     data_prefix: dict[str, list[str]] = {}  # noqa: RUF012
     """Files by split: `train` (`--train`), `validation` (`--val`) and further sets named `validation*`.
     `[0.3,a.jsonl,0.7,b.jsonl]` blends the training files by weight."""
+    splits_string: str | None = None
+    """NeMo-Aligner's. It is accepted beside validation files, where it has no effect."""
     n_chunks: PositiveInt | dict[str, PositiveInt] | None = None
     """How many files `CHUNK_ID` in a path stands for, in all splits or by split. Unset: as many as there are."""
     packed_mask_marks: Literal["auto", "targets", "inputs"] = "auto"
@@ -64,6 +66,14 @@ class DataSettings(TextSettings):
     """The same in validation."""
     validation_batch_size: PositiveInt | None = None
     """What `limit_val_batches` and `validation_drop_last` count in. Unset: the training batch size."""
+
+    @model_validator(mode="after")
+    def _splits_are_given(self) -> "DataSettings":
+        if self.splits_string and "validation" not in self.data_prefix:
+            raise ValueError(
+                "splits_string is not supported; give the validation rows in a file of their own, with --val"
+            )
+        return self
 
     @field_validator("data_prefix", mode="before")
     @classmethod

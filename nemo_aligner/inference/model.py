@@ -14,6 +14,7 @@ from nemo_aligner.inference.tool import InferenceModelSettings, InferenceSetting
 from nemo_aligner.models.hub import ModelFiles
 from nemo_aligner.models.source import ModelSource
 from nemo_aligner.parallel.mesh import World
+from nemo_aligner.training.settings import default_chat_tokens
 
 
 class LanguageModelSettings(InferenceModelSettings):
@@ -33,7 +34,7 @@ class LanguageModel:
         files = ModelFiles(name or settings.pretrained_checkpoint.required())
         self.source = ModelSource.language_model(files)
         model.check(self.source.spec, world.group.size)
-        self.encoder = Encoder(files.tokenizer(), model.data, files.stop_ids())
+        self.encoder = Encoder(files.tokenizer(), model.data, files.stop_ids(), default_chat_tokens(settings))
         limits = (model.encoder_seq_length, model.data.max_seq_length, self.source.spec.max_positions)
         self.sequence_length = min(limit for limit in limits if limit)
         self.answers = Answers(self.encoder, LengthRule(model.data, self.sequence_length, self.source.spec.vocab_size))

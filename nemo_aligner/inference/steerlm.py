@@ -76,7 +76,11 @@ def _rated_chats(settings: ToolSettings, rows: list[Row]) -> list[tuple[Row, Nem
 
 
 def _chat_lines(settings: ToolSettings, rows: list[Row], world: World) -> Iterator[Line]:
-    return (chat_fields(chat) for _, chat in _rated_chats(settings, rows))
+    lines = []
+    for row, chat in _rated_chats(settings, rows):
+        turns = (replace(turn, label=turn.label and format_label(label_values(row, turn.label))) for turn in chat.turns)
+        lines.append(chat_fields(replace(chat, turns=tuple(turns))))
+    return iter(lines)
 
 
 def _regression_lines(settings: ToolSettings, rows: list[Row], world: World) -> Iterator[Line]:

@@ -9,10 +9,11 @@ import torch
 from pydantic import Field, PositiveFloat
 
 from nemo_aligner.config.settings import Settings
+from nemo_aligner.console import log
 from nemo_aligner.data.attributes import RESPONSE_SCORES, VALUES, as_chat, label_values, turn_fields, with_answer
 from nemo_aligner.data.dataset import LengthRule, Unusable, usable
 from nemo_aligner.data.layouts import Layouts
-from nemo_aligner.data.records import Record, Row
+from nemo_aligner.data.records import Record, Row, as_messages
 from nemo_aligner.errors import InputError
 from nemo_aligner.inference.generation import GenerateSettings
 from nemo_aligner.inference.model import LanguageModel
@@ -28,6 +29,8 @@ class CandidateSettings(Settings):
     """To each prompt."""
     base_model: str | None = None
     """`--base`: the model whose unconditioned log-prob is log P(y|x). Unset: `--model`, without the label."""
+    keep_unfinished: bool = False
+    """Score an answer that was cut off as if it had ended there. Training can then reward stopping mid-sentence."""
     attribute_std: PositiveFloat = 1.0
     """The spread of a rating around the attribute model's prediction: about the root of its validation loss."""
 
@@ -55,6 +58,11 @@ class _Sampling:
         if not settings.reward.source:
             raise InputError("no attribute model was given; pass --reward with one")
         self.settings, self.world, self.generation = settings, world, settings.model.inference
+        params = self.generation.sampling_params
+        if params.use_greedy:
+            raise InputError("with use_greedy a prompt's responses are all the same; turn it off")
+        if params.temperature != 1 or params.top_k or params.top_p not in (0, 1) or params.repetition_penalty != 1:
+            log.warning("with these sampling_params, log Q is not the probability that an answer was sampled with")
         self.policy, base = LanguageModel(settings, world), settings.steerlm2.base_model
         self.base = LanguageModel(settings, world, base) if base else self.policy
         self.rater = AttributeModel(settings.reward.source, settings, world)
@@ -86,27 +94,49 @@ class _Sampling:
             policy.engine, self.world, settings.model, self.generation, policy.encoder, policy.sequence_length
         )
         seeds = (derive_seed(settings.model.seed, "steerlm2", index) for index in count())
+        lost = 0
         for chunk in chunks(prompts, max(256 // number, 1)):
             generated = responder.respond([policy.encoder.prompt(each) for each in chunk for _ in range(number)], seeds)
-            for prompt, texts in zip(chunk, chunks([text for _, text in generated], number), strict=True):
+            for prompt, group in zip(chunk, chunks(generated, number), strict=True):
                 *before, answer = (chat := as_chat(prompt)).turns
-                scored = self._score(prompt, list(texts))
+                scored = self._score(
+                    prompt, [text for done, text in group if done.finished or settings.steerlm2.keep_unfinished]
+                )
                 responses = [{"from": answer.speaker, "value": text, **scores} for text, scores in scored]
-                turns = list(map(turn_fields, before))
-                yield {"system": chat.system, "prompt_turns": turns, "label": answer.label, "responses": responses}
+                lost += number - len(responses)
+                if responses:
+                    turns = list(map(turn_fields, before))
+                    yield {"system": chat.system, "prompt_turns": turns, "label": answer.label, "responses": responses}
+        problem = (
+            f"{lost} of {number * len(prompts)} responses were cut off; raise model.inference.length_params.max_length"
+        )
+        if lost == number * len(prompts):
+            raise InputError(problem)
+        if lost:
+            log.warning("dropped: %s", problem)
+
+    def _unconditioned(self, record: Record) -> Record:
+        """Without labels, and in the chat template of a base model that has one."""
+        chat = as_chat(record)
+        if self.base is self.policy or not self.base.encoder.tokenizer.chat_template:
+            return replace(record, prompt=replace(chat, type=None))
+        turns = [
+            {"role": "user" if turn.speaker == chat.mask else "assistant", "content": turn.text} for turn in chat.turns
+        ]
+        return Record(record.row, "messages", as_messages(chat.system or None, "system") + turns[:-1], turns[-1:])
 
     def _score(self, prompt: Record, texts: list[str]) -> list[tuple[str, dict[str, float]]]:
         """Texts are scored as training will encode them, not as they were sampled. One that does not fit is dropped."""
         label, kept = str(as_chat(prompt).turns[-1].label), []
         for text in texts:
             answered = with_answer(prompt, text, label)
-            plain = replace(answered, prompt=replace(as_chat(answered), type=None))
+            plain = self._unconditioned(answered)
             try:
                 kept.append(
                     (
                         text,
                         as_chat(answered),
-                        self.base.answers.rated(plain, None),
+                        self.base.answers.rated(plain, plain.answer),
                         self.policy.answers.rated(answered, None),
                     )
                 )

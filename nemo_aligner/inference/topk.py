@@ -1,9 +1,10 @@
 """`topk`: a teacher's likeliest tokens at each position, as rows for `distill`."""
 
 from collections.abc import Iterator
+from typing import Annotated
 
 import numpy as np
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from nemo_aligner.batch.outputs import Likeliest, Needs
 from nemo_aligner.batch.sample import continued
@@ -27,7 +28,7 @@ class TopKSettings(LanguageSettings):
         (r"forward_micro_batch_size", "model.forward_micro_batch_size"),
     )
 
-    top_k: PositiveInt = 100
+    top_k: Annotated[int, Field(ge=2)] = 100
     """Tokens to store at each position."""
     start_from_idx: NonNegativeInt = 0
     """The first row to use, counted from 0."""
@@ -45,6 +46,8 @@ def _lines(settings: TopKSettings, rows: list[Row], world: World) -> Iterator[Li
         raise InputError(f"top_k={settings.top_k} exceeds the model's {known} tokens")
     indices = {id(row): index for index, row in enumerate(rows)}
     wanted = rows[settings.start_from_idx : None if settings.end_at_idx is None else settings.end_at_idx + 1]
+    if not wanted:
+        raise InputError(f"start_from_idx and end_at_idx select none of the {len(rows)} rows, which count from 0")
     kept = usable("input", str(settings.input_path), list(map(layouts.read, wanted)), teacher.answers.supervised)
     needs, vocabulary = Needs(candidates=Likeliest(settings.top_k, known)), vocabulary_hash(tokenizer)
     for chunk in chunks([each for _, transcripts in kept for each in transcripts], settings.rows_per_write):
@@ -61,6 +64,7 @@ def _lines(settings: TopKSettings, rows: list[Row], world: World) -> Iterator[Li
                 "log_sum_exp_logits": (-logprobs[:, 0]).round(decimals=6).tolist(),
                 "index": indices.get(id(record.row)),
                 "vocabulary": vocabulary,
+                **teacher.encoder.chat_format(record),
             }
             # With these, a student that has another tokenizer can encode the row for itself.
             yield line if record.tokenized else {**line, "source": record.row.fields, "places": places(tokenizer, each)}

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, NonNegativeFloat, model_validator
 from torch import Tensor
 
 from nemo_aligner.batch.outputs import Outputs
+from nemo_aligner.config.imports import describe
 from nemo_aligner.config.settings import Settings
 from nemo_aligner.errors import AlignerError
 from nemo_aligner.losses.base import Mean, Metrics
@@ -122,7 +123,10 @@ class PreferenceLoss(_LogRatioLoss):
         chosen, rejected = (Side(*(field[side] for field in vars(answers).values())) for side in indices)
         gap = outputs.per_sample(lambda sample: sample.margin)[indices[0]]
         pairs = Pairs(chosen, rejected, self.settings.ref_policy_kl_penalty, gap)
-        losses = self.pair_loss(pairs)
+        try:
+            losses = self.pair_loss(pairs)
+        except Exception as error:
+            raise AlignerError(f"the preference loss raised {describe(error)}") from None
         if not isinstance(losses, Tensor) or losses.shape != gap.shape:
             raise AlignerError("a preference loss must return a tensor with one loss per pair, and not their mean")
         return {

@@ -1,5 +1,6 @@
 """LoRA: which projections get an adapter, how it starts, and merging it into the weights."""
 
+import hashlib
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -15,7 +16,7 @@ from nemo_aligner.console import log
 from nemo_aligner.errors import InputError
 from nemo_aligner.models.peft import matrix_of, read_adapter
 from nemo_aligner.models.source import ModelSource
-from nemo_aligner.models.spec import Adapter
+from nemo_aligner.models.spec import Adapter, ModelSpec
 from nemo_aligner.seeds import derive_seed
 
 _ATTENTION, _MLP = ("q", "k", "v", "out"), ("gate", "up", "down")
@@ -88,6 +89,8 @@ class PeftSettings(Settings):
 def adapt(source: ModelSource, settings: PeftSettings, seed: int, section: str = "model") -> ModelSource:
     """`source` with the adapters that the settings ask for, if any."""
     if settings.peft_scheme != "lora":
+        if section == "model" and settings.lora_tuning != LoraSettings():
+            log.warning("all weights are trained: model.peft.lora_tuning applies only with model.peft.peft_scheme=lora")
         return source
     lora = settings.lora_tuning
     if settings.restore_from_path:
@@ -131,6 +134,15 @@ def _initial(method: str, shape: tuple[int, ...], seed: int) -> Tensor:
         return torch.zeros(()).expand(shape)
     std = 0.2 if method == "normal" else math.sqrt(2 / sum(shape))
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)) * std
+
+
+def describe_adapters(spec: ModelSpec) -> str:
+    """Equal for equal adapters. Checkpoints keep it."""
+    if not spec.adapters:
+        return "no adapters"
+    sizes = ", ".join(sorted({f"rank {each.rank} and scale {each.scale:g}" for each in spec.adapters.values()}))
+    names = hashlib.sha256(" ".join(sorted(spec.adapters)).encode()).hexdigest()[:8]
+    return f"adapters of {sizes} on {len(spec.adapters)} projections ({names})"
 
 
 def without_idle_adapters(source: ModelSource) -> ModelSource:

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nemo_aligner.console import log
 from nemo_aligner.errors import InputError
 from nemo_aligner.models.export import save_tensors
 from nemo_aligner.models.families.base import Family, require
@@ -23,6 +24,7 @@ from nemo_aligner.models.source import ModelSource
 from nemo_aligner.models.spec import Adapter
 
 _PREFIX = "base_model.model."
+_BASE_FILE = "base_model.json"
 _EXPERT = re.compile(r"layers\.(\d+)\.experts\.(\d+)\.(\w+)")
 _VARIANTS = (
     *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "layer_replication", "alora_invocation_tokens"),
@@ -103,6 +105,12 @@ def read_adapter(name: str, source: ModelSource) -> tuple[dict[str, Adapter], di
         )
     if not adapters:
         raise InputError(f"the adapter {name} holds no LoRA weights")
+    if folder.read_json(_BASE_FILE).get("fingerprint") not in (None, source.fingerprint()):
+        log.warning(
+            "the adapter %s was trained on %s, whose weights were not those of %s. On its own merged model, it would "
+            "apply twice",
+            *(name, config.get("base_model_name_or_path"), source.files.name),
+        )
     return adapters, tensors
 
 
@@ -185,3 +193,4 @@ def write_adapter(folder: Path, source: ModelSource, trained: Mapping[str, Tenso
         "inference_mode": True,
     }
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
+    (folder / _BASE_FILE).write_text(json.dumps({"fingerprint": source.fingerprint()}) + "\n")

@@ -24,7 +24,7 @@ from nemo_aligner.parallel.mesh import World
 from nemo_aligner.rollout.responder import Responder
 from nemo_aligner.rollout.settings import GenerationSettings
 from nemo_aligner.seeds import derive_seed
-from nemo_aligner.training.settings import RunSettings
+from nemo_aligner.training.settings import RunSettings, default_chat_tokens
 
 C = TypeVar("C", bound=RunSettings)
 
@@ -88,7 +88,7 @@ class Algorithm(ABC, Generic[C, Item]):
         files = ModelFiles(settings.pretrained_checkpoint.required())
         self.source = self.open_model(files)
         settings.model.check(self.source.spec, world.group.size)
-        self.encoder = Encoder(files.tokenizer(), settings.model.data, files.stop_ids())
+        self.encoder = Encoder(files.tokenizer(), settings.model.data, files.stop_ids(), default_chat_tokens(settings))
         limits = (settings.model.encoder_seq_length, settings.model.data.max_seq_length, self.source.spec.max_positions)
         self.sequence_length = min(limit for limit in limits if limit)
         self.engines: dict[str, Engine] = {}

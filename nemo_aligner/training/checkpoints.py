@@ -40,6 +40,7 @@ class RunState:
     counters: dict[str, Counters] = field(default_factory=dict)
     model_fingerprints: dict[str, str] = field(default_factory=dict)
     """Of the models that a resumed run reads from their own files."""
+    adapters: dict[str, str] = field(default_factory=dict)
     format_version: int = FORMAT_VERSION
 
 

@@ -24,7 +24,7 @@ class Cycle(Generic[Item]):
         for position in range(self.drawn, self.drawn + count):
             epoch, row = divmod(position, len(items))
             if epoch != self._order[0]:
-                self._order = epoch, list(epoch_order(len(items), epoch, self._seed, self._dataset.shares))
+                self._order = epoch, list(epoch_order(len(items), epoch, self._seed, self._dataset.shares, len(items)))
             drawn.append(items[self._order[1][row]])
         self.drawn += count
         return drawn

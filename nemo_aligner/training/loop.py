@@ -15,6 +15,7 @@ from nemo_aligner.console import log
 from nemo_aligner.data.order import DataOrder, Position, rows_within
 from nemo_aligner.errors import AlignerError, InputError
 from nemo_aligner.losses.base import Metrics
+from nemo_aligner.models.lora import describe_adapters
 from nemo_aligner.training.algorithm import Algorithm, Example, Report, Step
 from nemo_aligner.training.checkpoints import Checkpoints, RunState, read_saved_tensors, read_state
 from nemo_aligner.training.export import export
@@ -62,7 +63,11 @@ class Loop:
             refuse_other_algorithm(self.folder, self.settings.section)
         state, total = self.state, self._total_steps()
         if checkpoint and state.step >= total:
-            log.info("step %d is at or past the run's limit, so nothing is trained; raise it to go on", state.step)
+            log.info(
+                "step %d is at the run's limit, so nothing is trained; to go on, raise %s",
+                state.step,
+                self.settings.limit_keys,
+            )
         self._start(checkpoint, total)
 
         with ExitStack() as stack:
@@ -111,6 +116,13 @@ class Loop:
                 raise InputError(
                     f"{checkpoint} does not hold the {role}'s pretrained weights, and {source.files.name} is not the "
                     "model that its run read them from. Restore that model to resume, or give a new --out"
+                )
+        for role, engine in algorithm.engines.items():
+            adapters = describe_adapters(engine.source.spec)
+            if role != "reference" and state.adapters.setdefault(role, adapters) != adapters:
+                raise InputError(
+                    f"the {role} in {checkpoint} has {state.adapters[role]}, but the settings ask for {adapters}. "
+                    "Restore the peft keys to resume, or give a new --out"
                 )
         training = islice(self._upcoming(state.position), max(total - state.step, 0))
         batches = chain(training, (items for _, items in self._validation_sets()))

@@ -5,8 +5,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, field_validator
 
+from nemo_aligner.config.load import load_settings
 from nemo_aligner.config.settings import CommandSettings, Settings
-from nemo_aligner.data.settings import DataSettings
+from nemo_aligner.data.settings import ChatTokens, DataSettings
 from nemo_aligner.engine.settings import EngineSettings
 from nemo_aligner.errors import InputError
 
@@ -111,6 +112,11 @@ class ExperimentSettings(Settings):
         return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
 
 
+def default_chat_tokens(settings: CommandSettings) -> ChatTokens:
+    defaults: Any = load_settings(type(settings), [])
+    return defaults.model.data.chat_prompt_tokens
+
+
 class StartModel(Settings):
     restore_from_path: str | None = None
     """`--model`: a Hugging Face model's folder or hub name."""
@@ -132,6 +138,8 @@ class ModelSettings(EngineSettings):
 class RunSettings(CommandSettings):
     section: ClassVar[str]
     """The algorithm's name, and the field of `trainer` that holds its `LoopSettings`."""
+
+    limit_keys: ClassVar[str] = "trainer.max_steps or trainer.max_epochs"
 
     pretrained_checkpoint: StartModel = StartModel()
     trainer: TrainerSettings = TrainerSettings()

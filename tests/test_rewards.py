@@ -1,0 +1,215 @@
+"""Reward functions, the math checker, and several rewards together."""
+
+import asyncio
+import math
+import re
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from nemo_aligner import AlignerError, InputError, score
+from nemo_aligner.cli.main import main
+from nemo_aligner.data.encoder import Encoder
+from nemo_aligner.engine.torch_engine import TorchEngine
+from tests import runs, tiny
+
+ONE_STEP = {"trainer.max_steps": 1, "model.data.shuffle": False}
+ROWS = [row | {"number": number} for number, row in enumerate(tiny.prompt_rows(12), 1)]
+
+
+def test_rewards_combine_by_weight_where_they_apply_and_are_logged_one_by_one(llama, reward_model, tmp_path):
+    def odd(number):
+        return [each if each % 2 else None for each in number]
+
+    async def late(number):
+        await asyncio.sleep(0)
+        return [10 if each > 2 else None for each in number]
+
+    keys = ONE_STEP | {"reward.weights": [2, 0.5, 0], "model.grpo.num_logged_samples": 12}
+    result = runs.train("grpo", llama, tmp_path, keys, rows=ROWS, val=ROWS[:2], reward=[odd, late, reward_model])
+    samples = [line for line in runs.lines(tmp_path / "samples.jsonl") if line["split"] == "train"]
+    assert [line["reward"] for line in samples[:4]] == [2, None, 11, 5]
+    alone = [line["reward"] for line in score(reward_model, samples)]
+    expected = {"rewards": 6, "rewards/odd": 2, "rewards/late": 10, "fraction_unscored": 0.25}
+    expected[f"rewards/{reward_model.parent.name}"] = pytest.approx(sum(alone) / 12, abs=1e-5)
+    assert {name: result.metrics[f"rollout/{name}"] for name in expected} == expected
+    assert result.metrics["val/rewards/odd"] == 1 and "val/rewards/late" not in result.metrics
+
+
+@pytest.mark.parametrize("algorithm", ["grpo", "reinforce", "ppo"])
+def test_a_response_without_a_reward_is_not_trained_on(llama, tmp_path, algorithm):
+    def reward(completions, number):
+        return [None if each > 3 else len(text) for text, each in zip(completions, number, strict=True)]
+
+    keys = runs.SGD | ONE_STEP
+    with_it, without = (
+        runs.train(algorithm, llama, tmp_path / str(n), keys, rows=ROWS[:n], reward=reward) for n in (4, 3)
+    )
+    for name in ("train/loss", "train/grad_norm", "rollout/rewards"):
+        assert with_it.metrics[name] == pytest.approx(without.metrics[name], rel=1e-4, abs=1e-6)
+
+
+def test_functions_run_beside_each_other_and_the_reference(llama, tmp_path, monkeypatch):
+    """None of the three gets past the barrier unless all are under way at once."""
+    barrier, forward = threading.Barrier(3, timeout=30), TorchEngine.forward
+    monkeypatch.setattr(TorchEngine, "forward", lambda *arguments: (barrier.wait(), forward(*arguments))[1])
+    loops = set()
+
+    def plain(completions):
+        signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))  # works only on the main thread
+        barrier.wait()
+        return list(map(len, completions))
+
+    async def waiting(completions):
+        loops.add(asyncio.get_running_loop())
+        await asyncio.to_thread(barrier.wait)
+        return [1] * len(completions)
+
+    result = runs.train("grpo", llama, tmp_path, {"model.grpo.kl_penalty": 0.1}, reward=[plain, waiting])
+    assert result.step == 3 and len(loops) == 1
+
+
+def test_a_function_cannot_change_the_data(llama, tmp_path):
+    def reward(prompts):
+        for prompt in prompts:
+            prompt.append(tiny.assistant("mine"))
+        return list(map(len, prompts))
+
+    out = runs.train("grpo", llama, tmp_path, rows=[{"prompt": [tiny.user("a")]}], reward=reward).out
+    assert runs.series(out, "rollout/rewards") == [2, 2, 2]
+
+
+def raises(number):
+    return [1 / (each - 3) for each in number]
+
+
+def returns_nan(number):
+    return [math.nan if each == 3 else 1 for each in number]
+
+
+def skips(number):
+    return [1 for each in number if each != 3]
+
+
+def gives_one_number(number):
+    return number if 3 not in number else 1.0
+
+
+def sleeps(number):
+    try:
+        time.sleep(600 * (3 in number))
+    except Exception:
+        time.sleep(600)
+    return number
+
+
+def backtracks(number):
+    return [bool(re.fullmatch("(a+)+b", "a" * (60 if each == 3 else 1))) for each in number]
+
+
+async def waits(number):
+    await asyncio.sleep(600 * (3 in number))
+    return number
+
+
+async def blocks(number):
+    time.sleep(5 * (3 in number))
+    return number
+
+
+async def raises_later(number):
+    raise TimeoutError("of its own") if 3 in number else ValueError
+
+
+@pytest.mark.parametrize(
+    ("reward", "problem"),
+    [
+        (raises, r"raised ZeroDivisionError.*test_rewards\.py, line"),
+        (returns_nan, "returned nan for"),
+        (gives_one_number, "must return a list of numbers"),
+        (skips, "returned 9 scores for 12 completions"),
+        *(
+            (each, r"did not return within reward\.timeout=0\.5 seconds")
+            for each in (sleeps, backtracks, waits, blocks)
+        ),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_a_broken_function_is_named_with_its_row(llama, tmp_path, reward, problem):
+    with pytest.raises(AlignerError, match=f"'{reward.__name__}' {problem}.*the train rows, row 3"):
+        runs.train("grpo", llama, tmp_path, ONE_STEP, {"reward.timeout": 0.5}, rows=ROWS, reward=reward)
+
+
+def test_a_functions_own_timeout_is_its_own_and_a_trainer_works_in_a_thread(llama, tmp_path):
+    with pytest.raises(AlignerError, match="raised TimeoutError: of its own"):
+        runs.train("grpo", llama, tmp_path, ONE_STEP, rows=ROWS, reward=raises_later)
+    with ThreadPoolExecutor(1) as pool, pytest.raises(AlignerError, match=r"'skips'.*row 3"):
+        pool.submit(runs.train, "grpo", llama, tmp_path, ONE_STEP, rows=ROWS, reward=skips).result()
+
+
+FAULTY = """
+import pathlib, time
+
+def reward(completions, number):
+    if 10 in number and pathlib.Path(__file__).with_suffix(".broken").exists():
+        time.sleep(600)
+    return [len(text) for text in completions]
+"""
+
+
+def test_a_hang_stops_every_rank_and_the_run_resumes(llama, tmp_path, capfd):
+    (tmp_path / "faulty.py").write_text(FAULTY)
+    words = ["grpo", "--model", llama, "--train", tiny.write_rows(tmp_path / "rows.jsonl", ROWS), "--devices=2"]
+    words += ["--reward", f"{tmp_path}/faulty.py:reward", "reward.timeout=1", "model.pipeline_model_parallel_size=2"]
+    words += ["model.data.shuffle=false", "trainer.grpo.save_interval=1", "model.grpo.kl_penalty=0.1"]
+    words = [*map(str, words), "model.grpo.num_rollout_samples=4", "model.grpo.length_params.max_length=3"]
+    (tmp_path / "faulty.broken").touch()
+    assert main([*words, "--out", str(tmp_path / "run")]) == 1
+    errors = capfd.readouterr().err
+    assert errors.count("error: the reward function 'reward' did not return") == 1 and "rows.jsonl, line 10" in errors
+    (tmp_path / "faulty.broken").unlink()
+    for name in ("run", "whole"):
+        assert main([*words, "--out", str(tmp_path / name)]) == 0
+    assert "resuming from" in capfd.readouterr().err
+    runs.assert_same_run(tmp_path / "run", tmp_path / "whole", exact=True)
+
+
+GSM8K = "She has 48/2 = <<48/2=24>>24 more, for $24.\n#### 1,072"
+
+
+@pytest.mark.parametrize(
+    ("fields", "response", "expected"),
+    [
+        ({"answer": GSM8K}, "48 + 1024 = 1072, so the answer is 1072.", 1),
+        ({"answer": GSM8K}, "She pays $1,072.00 in all.", 1),
+        ({"answer": GSM8K}, "It is 24 * 2.\n#### 1072", 1),
+        ({"answer": GSM8K}, "#### Step 1\nFirst take 5.\nSo \\boxed{1072}.", 1),
+        ({"answer": GSM8K}, "She has 24.", 0),
+        ({"answer": GSM8K}, "Perhaps 1072, or 1073, or 1074.", 0),
+        ({"answer": GSM8K}, "", 0),
+        ({"answer": -3}, "The result is -3", 1),
+        ({"answer": -3}, "The result is 3", 0),
+        ({"answer": 0}, "0", 1),
+        ({"solution": "\\frac{1}{2}"}, "\\boxed{0.5}", 1),
+        ({"solution": "Expanding gives $\\boxed{x^2+2x+1}$."}, "$(x+1)^2$", 1),
+        ({"reward_model": {"ground_truth": "12"}}, "12", 1),
+        ({"answer": "It cannot be known."}, "7", None),
+        ({"answer": None}, "7", None),
+    ],
+)
+def test_the_math_checker(fields, response, expected):
+    assert score("math", [{"prompt": "?", "response": response, **fields}]) == [{"reward": expected}]
+
+
+@pytest.mark.parametrize("algorithm", ["grpo", "chord"])
+def test_math_runs_on_question_and_answer_rows(llama, tmp_path, monkeypatch, algorithm):
+    monkeypatch.setattr(Encoder, "response", lambda *arguments: "That makes 2.")
+    rows = [{"question": f"what is {n}", "answer": f"It is\n#### {n}"} for n in range(4)]
+    expert = {"expert": rows} if algorithm == "chord" else {}
+    result = runs.train(algorithm, llama, tmp_path / "run", ONE_STEP, rows=rows, reward="math", **expert)
+    assert result.metrics["rollout/rewards"] == 0.25
+    with pytest.raises(InputError, match="row 1: --reward math needs the right answer"):
+        runs.train(algorithm, llama, tmp_path / "other", reward="math")
