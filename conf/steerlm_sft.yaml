@@ -1,9 +1,6 @@
 # SteerLM's conditioned model, on the rows of `nemo-aligner steerlm chat` or `steerlm annotate`.
-pretrained_checkpoint:
-  restore_from_path: HuggingFaceTB/SmolLM2-135M-Instruct
-
 model:
-  global_batch_size: 4
+  global_batch_size: 6
   loss_mean: sequence  # so that short answers, which show where to stop, count as much as long ones
   optim:
     lr: 2.0e-4

@@ -11,3 +11,7 @@ class InputError(AlignerError):
     """A mistake in a setting or a file."""
 
     exit_status = 2
+
+
+class Stuck(AlignerError):
+    """A user's code did not return, and threads that it started may never do."""

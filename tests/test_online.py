@@ -327,3 +327,18 @@ def test_it_learns(llama, tmp_path, algorithm):
     out = runs.train(algorithm, llama, tmp_path, keys, own, val=tiny.prompt_rows(32, 1), reward=spaces).out
     rewards = runs.series(out, "val/rewards")
     assert rewards[-1] > rewards[0] + 1
+
+
+def test_a_reward_that_masking_hides_is_pointed_out(llama, tmp_path, warnings_):
+    keys = {
+        "trainer.reinforce.initial_policy_kl_penalty": 0,
+        "model.reinforce.length_params.max_length": 5,
+        "trainer.max_steps": 1,
+    }
+
+    def finishing(completions, completion_ids):
+        return [float(set(tokenizer.decode(ids[-1:])) & {"a", "t"} != set() or ids[-1] == 1) for ids in completion_ids]
+
+    tokenizer = AutoTokenizer.from_pretrained(llama)
+    assert runs.train("reinforce", llama, tmp_path, keys, reward=finishing).metrics["train/grad_norm"] == 0
+    assert any("only through responses that were cut off" in message for message in warnings_)

@@ -1,9 +1,11 @@
 """Reward functions, the math checker, and several rewards together."""
 
 import asyncio
+import contextlib
 import math
 import re
 import signal
+import statistics
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -106,6 +108,21 @@ def sleeps(number):
     return number
 
 
+def swallows(number):
+    with contextlib.suppress(BaseException):
+        time.sleep(600 * (3 in number))
+    return number
+
+
+def gives_a_dict(number):
+    return dict.fromkeys(range(len(number)), 1) if 3 in number else number
+
+
+def raises_lazily(number):
+    statistics.mean(number[1:])  # one response alone fails in another way
+    return map(lambda each: 1 / (each - 3), number)  # noqa: C417
+
+
 def backtracks(number):
     return [bool(re.fullmatch("(a+)+b", "a" * (60 if each == 3 else 1))) for each in number]
 
@@ -130,10 +147,11 @@ async def raises_later(number):
         (raises, r"raised ZeroDivisionError.*test_rewards\.py, line"),
         (returns_nan, "returned nan for"),
         (gives_one_number, "must return a list of numbers"),
+        (gives_a_dict, "must return a list of numbers"),
         (skips, "returned 9 scores for 12 completions"),
         *(
             (each, r"did not return within reward\.timeout=0\.5 seconds")
-            for each in (sleeps, backtracks, waits, blocks)
+            for each in (sleeps, swallows, backtracks, waits, blocks)
         ),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
@@ -141,6 +159,49 @@ async def raises_later(number):
 def test_a_broken_function_is_named_with_its_row(llama, tmp_path, reward, problem):
     with pytest.raises(AlignerError, match=f"'{reward.__name__}' {problem}.*the train rows, row 3"):
         runs.train("grpo", llama, tmp_path, ONE_STEP, {"reward.timeout": 0.5}, rows=ROWS, reward=reward)
+
+
+def test_no_row_is_blamed_for_another_fault(llama, tmp_path):
+    with pytest.raises(AlignerError, match=r"ZeroDivisionError.*No single response was found"):
+        runs.train("grpo", llama, tmp_path, ONE_STEP, rows=ROWS, reward=raises_lazily)
+    with pytest.raises(InputError, match=r"takes 'numbr', which no row has\. It can take: .*number"):
+        runs.train("grpo", llama, tmp_path, rows=ROWS, reward=lambda numbr: numbr)
+
+
+SHARING = """
+from concurrent.futures import ThreadPoolExecutor
+import time
+
+steps = []
+
+def first(completions, trainer_state):
+    steps.append(trainer_state.global_step + trainer_state.max_steps / 10)
+    return list(map(len, completions))
+
+def second(completions):
+    return [steps[-1]] * len(completions)
+
+def pooled(completions):
+    return list(ThreadPoolExecutor(2).map(time.sleep, [600] * len(completions)))
+"""
+
+
+def test_two_functions_share_their_file_and_see_the_step(llama, tmp_path):
+    (file := tmp_path / "mine.py").write_text(SHARING)
+    out = runs.train("grpo", llama, tmp_path / "run", reward=[f"{file}:first", f"{file}:second"]).out
+    assert runs.series(out, "rollout/rewards/second") == pytest.approx([0.3, 1.3, 2.3])
+
+
+def test_the_command_exits_although_a_functions_threads_hang(llama, tmp_path):
+    (file := tmp_path / "mine.py").write_text(SHARING)
+    words = ["--model", llama, "--train", tiny.write_rows(tmp_path / "rows.jsonl", ROWS), "--out", tmp_path / "run"]
+    process = runs.start_command(
+        "rs", *words, f"--reward={file}:pooled", "reward.timeout=0.5", "model.rs.length_params.max_length=2"
+    )
+    try:
+        assert "'pooled' did not return" in process.communicate(timeout=120)[1] and process.returncode == 1
+    finally:
+        process.kill()
 
 
 def test_a_functions_own_timeout_is_its_own_and_a_trainer_works_in_a_thread(llama, tmp_path):
@@ -190,6 +251,13 @@ GSM8K = "She has 48/2 = <<48/2=24>>24 more, for $24.\n#### 1,072"
         ({"answer": GSM8K}, "She has 24.", 0),
         ({"answer": GSM8K}, "Perhaps 1072, or 1073, or 1074.", 0),
         ({"answer": GSM8K}, "", 0),
+        ({"answer": GSM8K}, "<think>It is 5.</think><answer>1072</answer>", 1),
+        ({"answer": GSM8K}, "<think>So it is \\boxed{1072}.</think><answer>99</answer>", 0),
+        ({"answer": GSM8K}, "<think>The answer is 24? No.</think> She needs **\\$1072** more.", 1),
+        ({"answer": GSM8K}, "#### 1072\n\nThat settles your 2 questions", 1),
+        ({"answer": GSM8K}, "So \\boxed{1072}\n\n#### Conclusion", 1),
+        ({"answer": "\\$18.90"}, "Answer:18.9", 1),
+        ({"final_answer": 1e-05}, "\\boxed{0.00001}", 1),
         ({"answer": -3}, "The result is -3", 1),
         ({"answer": -3}, "The result is 3", 0),
         ({"answer": 0}, "0", 1),
@@ -213,3 +281,5 @@ def test_math_runs_on_question_and_answer_rows(llama, tmp_path, monkeypatch, alg
     assert result.metrics["rollout/rewards"] == 0.25
     with pytest.raises(InputError, match="row 1: --reward math needs the right answer"):
         runs.train(algorithm, llama, tmp_path / "other", reward="math")
+    with pytest.raises(InputError, match="needs the right answer"):
+        score("math", [{"prompt": "2 + 2", "response": "5"}])

@@ -6,6 +6,7 @@ Usage: prepare.py DATA_FOLDER OUT_FOLDER. docs/results.md names the files.
 import json
 import random
 import sys
+from bisect import bisect
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -57,6 +58,18 @@ if __name__ == "__main__":
         {**row, "prompt": row["prompt"][-200:]} for row in read(data / "helpsteer.jsonl") if len(row["response"]) < 1200
     ]
     split("helpsteer", ratings, lambda row: row["prompt"], held_out=16)
+
+    # HelpSteer's few hundred ratings are too few to teach a small model what verbosity means. These are by a rule.
+    by_length = [
+        {
+            "prompt": row["instruction"],
+            "response": row["output"],
+            "verbosity": bisect([40, 100, 200, 400], len(row["output"])),
+        }
+        for row in read(data / "dolly-alpaca.json")
+        if not row["input"] and len(row["instruction"]) < 200
+    ]
+    split("lengths", by_length, lambda row: row["prompt"], held_out=48)
 
     exchanges = {
         json.dumps(row["messages"][:2]): {"messages": row["messages"][:2]}

@@ -45,12 +45,15 @@ attributes() {
 steerlm() {
     for part in train val; do
         local labelled=$out/data/labelled-$part.jsonl
-        nemo-aligner steerlm chat --input "$out/data/helpsteer-$part.jsonl" --output "$labelled"
+        cat "$out"/data/{helpsteer,lengths}-$part.jsonl > "$out/data/ratings.jsonl"
+        nemo-aligner steerlm chat --input "$out/data/ratings.jsonl" --output "$labelled"
         # Annotation adds to the file.
         nemo-aligner steerlm annotate --model "$out/attributes/model" --input "$out/data/oasst-$part.jsonl" --output "$labelled"
     done
-    train sft steerlm_sft labelled steerlm
-    python examples/offline/verbosity.py "$out/steerlm/model" "$out/data/dolly-val.jsonl"
+    # GPT-2 has single tokens for the default markers. Cutting long rows saves time, and only hides where they end.
+    train sft steerlm_sft labelled steerlm --model distilbert/distilgpt2 '~model.data.chat_prompt_tokens' \
+        model.encoder_seq_length=128 model.data.overlong=truncate trainer.sft.val_check_interval=1.0
+    python examples/offline/verbosity.py "$out/steerlm/model" "$out/data/lengths-val.jsonl"
 }
 
 steerlm2() {
@@ -58,8 +61,8 @@ steerlm2() {
         head -n "$([ $part = train ] && echo 32 || echo 12)" "$out/data/dolly-$part.jsonl" > "$out/data/prompts.jsonl"
         nemo-aligner steerlm sample --model "$out/steerlm/model" --reward "$out/attributes/model" \
             --input "$out/data/prompts.jsonl" --output "$out/data/sampled-$part.jsonl" \
-            --attributes helpfulness:4,correctness:4,coherence:4,complexity:1,verbosity:1 \
-            steerlm2.num_responses=4 model.inference.length_params.max_length=96
+            --attributes verbosity:1 \
+            steerlm2.num_responses=4 model.inference.length_params.max_length=64
     done
     train steerlm2 dolly_steerlm2 sampled steerlm2 --model "$out/steerlm/model"
 }

@@ -7,9 +7,9 @@ from nemo_aligner import generate
 
 if __name__ == "__main__":
     model, prompts = sys.argv[1:]
-    for verbosity in range(4):
-        label = f"helpfulness:3,correctness:3,coherence:3,complexity:1,verbosity:{verbosity}"
-        keys = {"model.inference.attributes": label, "model.inference.length_params.max_length": 128}
+    for verbosity in (0, 2, 4):
+        label = f"verbosity:{verbosity}"
+        keys = {"model.inference.attributes": label, "model.inference.length_params.max_length": 96}
         lines = generate(model, prompts, overrides=keys | {"model.inference.sampling_params.temperature": 0.7})
         lengths = [len(line["token_ids"]) for line in lines]
         error = statistics.stdev(lengths) / len(lengths) ** 0.5

@@ -5,10 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from nemo_aligner.algorithms.grpo import GRPO
-from nemo_aligner.algorithms.grpo_settings import CHORDSettings
+from nemo_aligner.algorithms.grpo_settings import CHORDSettings, MixingSettings
 from nemo_aligner.algorithms.online import Prompt
 from nemo_aligner.batch.sample import Sample
 from nemo_aligner.config.overrides import as_overrides, literal
+from nemo_aligner.console import log
 from nemo_aligner.data.answers import Answers
 from nemo_aligner.data.dataset import Splits
 from nemo_aligner.errors import InputError
@@ -27,7 +28,11 @@ class CHORD(GRPO[CHORDSettings]):
     def __init__(self, settings: CHORDSettings, world: World, given: Given) -> None:
         chord, data = settings.model.chord, settings.model.data
         if not (chord.expert_file or given.expert is not None):
-            raise InputError("no expert data was given; pass --expert with SFT rows, which may be the --train file")
+            raise InputError("no expert data was given; pass --expert with a file that `nemo-aligner sft` would take")
+        if chord.mu_peak > max(chord.mu_valley, MixingSettings().mu_peak) and not (
+            chord.mu_warmup_steps or chord.mu_decay_steps
+        ):
+            log.warning("without mu_warmup_steps or mu_decay_steps, mu is mu_valley=%g throughout", chord.mu_valley)
         super().__init__(settings, world, given)
         files = data.model_copy(update={"data_prefix": {"expert": chord.expert_file}})
         splits = Splits(files, {} if given.expert is None else {"expert": given.expert}, required="expert")

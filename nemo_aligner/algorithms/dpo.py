@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import field_validator
 from torch import Tensor
 
-from nemo_aligner.config.imports import load_callable, names_a_file
+from nemo_aligner.config.imports import load_callable, names_code
 from nemo_aligner.console import log
 from nemo_aligner.data.records import Record
 from nemo_aligner.data.settings import DataSettings
@@ -29,7 +29,7 @@ class DPOLossSettings(PreferenceSettings):
     @field_validator("preference_loss")
     @classmethod
     def _is_known(cls, name: str) -> str:
-        if name not in PAIR_LOSSES and not names_a_file(name):
+        if name not in PAIR_LOSSES and not names_code(name):
             raise ValueError(f"unknown loss; use {', '.join(PAIR_LOSSES)} or file.py:function")
         return name
 

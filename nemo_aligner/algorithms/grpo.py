@@ -7,7 +7,7 @@ from typing import Any, ClassVar, cast
 
 from torch import Tensor
 
-from nemo_aligner.algorithms.attempts import Group, flat, is_flat
+from nemo_aligner.algorithms.attempts import Group, assign, flat, is_flat
 from nemo_aligner.algorithms.grpo_settings import GroupPolicySettings, GRPOSettings
 from nemo_aligner.algorithms.online import C, OnlineAlgorithm, Prompt
 from nemo_aligner.losses.advantages import group_advantages
@@ -57,10 +57,10 @@ class GRPO(OnlineAlgorithm[C]):
             metrics = {"fraction_of_flat_groups": fmean(map(is_flat, groups))}
         else:
             self.score(groups, meanwhile=lambda: add_logprobs(flat(groups)))
-        advantages = [
-            x for group in groups for x in group_advantages([each.reward for each in group], keys.advantage_eps)
-        ]
-        metrics |= self.train_on(flat(groups), advantages, self.loss, keys.num_iterations)
+        for group in groups:
+            assign(group, group_advantages([each.reward for each in group], keys.advantage_eps))
+        attempts = flat(groups)
+        metrics |= self.train_on(attempts, [each.to_train() for each in attempts], self.loss, keys.num_iterations)
         return self.report_step(sampled, metrics, trained=groups)
 
     def _resampled(self, groups: list[Group], step: int) -> list[Group]:

@@ -1,15 +1,14 @@
 """GRPO's and CHORD's keys."""
 
 import math
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from nemo_aligner.algorithms.online_settings import GroupSettings, OnlineLoopSettings, OnlineSettings
+from nemo_aligner.config.settings import Proportion
 from nemo_aligner.data.blend import weights_and_files
 from nemo_aligner.training.settings import ModelSettings, TrainerSettings
-
-Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class GroupPolicySettings(GroupSettings):
@@ -38,9 +37,9 @@ class MixingSettings(GroupPolicySettings):
     """Steps in which mu, the weight of the expert term, rises from 0 to `mu_peak`."""
     mu_decay_steps: NonNegativeInt = 0
     """Steps in which it then falls to `mu_valley`, on a cosine."""
-    mu_peak: Share = 0.1
+    mu_peak: Proportion = 0.1
     """See `mu_warmup_steps`."""
-    mu_valley: Share = 0.1
+    mu_valley: Proportion = 0.1
     """mu from the end of the decay on. With no warm-up and no decay, in every step."""
     enable_phi_function: bool = True
     """Weigh each expert token by p(1 - p), so that the very likely and the very unlikely ones count little."""

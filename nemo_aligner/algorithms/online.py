@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from nemo_aligner.algorithms.attempts import Attempt, Group, Warnings, flat, statistics
+from nemo_aligner.algorithms.attempts import Attempt, Group, flat
+from nemo_aligner.algorithms.health import Warnings, statistics
 from nemo_aligner.algorithms.online_settings import OnlineSettings
 from nemo_aligner.batch.outputs import Needs
 from nemo_aligner.batch.sample import Sample
@@ -20,7 +21,7 @@ from nemo_aligner.data.tokens import decode
 from nemo_aligner.engine.settings import LayoutSettings
 from nemo_aligner.errors import InputError
 from nemo_aligner.losses.base import Loss, Metrics
-from nemo_aligner.rewards.base import Response, Standardization
+from nemo_aligner.rewards.base import Response, Standardization, TrainerState
 from nemo_aligner.rewards.model import ModelReward
 from nemo_aligner.rewards.resolve import open_rewards
 from nemo_aligner.training.algorithm import Algorithm, Example, Report
@@ -48,7 +49,9 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
     ) -> None:
         """`layout` is the section whose layout keys the reward models follow."""
         settings, model = self.settings, self.settings.model
-        self.standardization = standardization or Standardization()
+        self.standardization = (
+            standardization if standardization and standardization.enable else settings.reward.standardization
+        )
         self.rewards = open_rewards(self.given.rewards, settings.reward, self.standardization, attribute_weights)
         self._reward_layout: LayoutSettings = getattr(settings, layout)
         for reward in self.rewards.members:
@@ -66,13 +69,13 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
                 "dropout would make the trained policy differ from the sampled one; set each *_dropout to 0"
             )
         self._lengths = self.length_rule(reserved=max_new_tokens)
+        self.rewards.check([record for records in self.splits.records.values() for record in records])
         self.datasets = self.splits.prepare(self._prompt)
         self._times: Metrics = {}
         self._warnings = Warnings(settings.section, settings.rollout, max_new_tokens)
 
     def _prompt(self, record: Record) -> Prompt:
         context = self.encoder.prompt(record)
-        self.rewards.check(record)
         return Prompt(record, replace(context, ids=self._lengths.fit(record, context.ids, keep_end=True).tolist()))
 
     @property
@@ -85,6 +88,7 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
     def start_policy(self, updates: int, with_reference: bool) -> None:
         model, rollout = self.settings.model, self.settings.rollout
         self.rewards.start(self.world, self._reward_layout, self.dtype)
+        self._planned_updates = updates
         self.policy = self.add_engine("model", self.start_model, model, updates)
         self.reference = self.add_reference() if with_reference else None
         self.responder = self.responder_for(self.policy, rollout, self.settings.loop.trt_llm.reshard)
@@ -109,6 +113,7 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
     def score(self, groups: Sequence[Group], meanwhile: Callable[[], None] | None = None) -> None:
         """`time_reward` includes whatever runs meanwhile."""
         attempts, (mean, std) = flat(groups), self.standardization.mean_and_std()
+        self.rewards.advance(TrainerState(self.policy.counters.updates, self._planned_updates))
         with self.timed("reward"):
             verdicts = self.rewards.score([each.response for each in attempts], meanwhile)
         for attempt, verdict in zip(attempts, verdicts, strict=True):
@@ -125,10 +130,9 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
                     setattr(attempt, name, logprobs)
 
     def train_on(
-        self, attempts: Sequence[Attempt], advantages: Sequence[float], loss: Loss[Any], passes: int = 1
+        self, attempts: Sequence[Attempt], samples: Sequence[Sample], loss: Loss[Any], passes: int = 1
     ) -> Metrics:
-        """Updates of `global_batch_size` responses each, less those that do not count."""
-        samples = [attempt.to_train(advantage) for attempt, advantage in zip(attempts, advantages, strict=True)]
+        """Updates of `global_batch_size` responses each, less those that do not count. Each attempt has a sample."""
         counted = [sample if attempt.counts else None for sample, attempt in zip(samples, attempts, strict=True)]
         with self.timed("actor"):
             health = {} if any(counted) else self.policy.evaluate(samples, loss)  # so that this step logs it too

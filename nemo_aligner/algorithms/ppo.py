@@ -28,9 +28,10 @@ from nemo_aligner.training.trainer import Trainer
 @dataclass(frozen=True)
 class Experience:
     groups: list[Group]
-    for_actor: list[PolicySample | None]
-    """Shuffled, with None for a response that does not count."""
+    shuffled: list[Attempt]
+    for_actor: list[PolicySample]
     for_critic: list[ValueSample | None]
+    """In the shuffled order, with None for a response that has no reward."""
     metrics: Metrics
 
 
@@ -73,9 +74,7 @@ class PPO(OnlineAlgorithm[PPOSettings]):
             with self.timed("critic"):
                 batches = in_batches(experience.for_critic, self.settings.critic.global_batch_size)
                 critic = update_on_each(batches, partial(self.critic.update, loss=self.critic_loss))
-        with self.timed("actor"):
-            batches = in_batches(experience.for_actor, self.settings.model.global_batch_size)
-            actor = update_on_each(batches, partial(self.policy.update, loss=self.actor_loss))
+        actor = self.train_on(experience.shuffled, experience.for_actor, self.actor_loss)
         metrics = {**actor, **{f"critic_{name}": value for name, value in critic.items()}, **experience.metrics}
         return self.report_step(experience.groups, metrics)
 
@@ -112,9 +111,9 @@ class PPO(OnlineAlgorithm[PPOSettings]):
 
         shuffled = [attempts[i] for i in permutation(len(attempts), self.settings.model.seed, "order", step, round_)]
         for_actor = [
-            each.sample.extended(PolicySample, old_logprobs=each.old_logprobs, advantages=advantages[each])
-            if each.counts
-            else None
+            each.sample.extended(
+                PolicySample, old_logprobs=each.old_logprobs, advantages=advantages.get(each, 0 * values[each])
+            )
             for each in shuffled
         ]
         for_critic = [
@@ -123,7 +122,7 @@ class PPO(OnlineAlgorithm[PPOSettings]):
             else None
             for each in shuffled
         ]
-        return Experience(groups, for_actor, for_critic, metrics)
+        return Experience(groups, shuffled, for_actor, for_critic, metrics)
 
 
 def _spread(**named: Mapping[Attempt, Tensor]) -> Metrics:

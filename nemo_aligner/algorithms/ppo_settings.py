@@ -1,21 +1,18 @@
 """PPO's keys."""
 
-from typing import Annotated
-
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from nemo_aligner.algorithms.online_settings import OnlineSettings, PenalisedLoopSettings, RolloutSettings
+from nemo_aligner.config.settings import Proportion
 from nemo_aligner.engine.settings import EngineSettings
 from nemo_aligner.rewards.base import MergeSettings, Standardization
 from nemo_aligner.training.settings import ModelSettings, TrainerSettings
 
-Share = Annotated[float, Field(ge=0, le=1)]
-
 
 class PPOLoopSettings(PenalisedLoopSettings):
-    discount_factor: Share = 1.0
+    discount_factor: Proportion = 1.0
     """GAE's gamma."""
-    gae_lambda: Share = 0.95
+    gae_lambda: Proportion = 0.95
     """GAE's lambda."""
     normalize_advantages: bool = True
     """To zero mean and unit variance over a rollout's tokens."""
@@ -50,6 +47,7 @@ class CriticSettings(EngineSettings):
 class PPOSettings(OnlineSettings):
     section = "ppo"
     base_config = "gpt_ppo_actor"
+    aliases = ((r"model\.(reward_standardization\.\w+)", r"critic.\1"),)
 
     trainer: PPOTrainerSettings = PPOTrainerSettings()
     model: PPOModelSettings = PPOModelSettings()

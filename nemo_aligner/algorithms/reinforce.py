@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from nemo_aligner.algorithms.attempts import Attempt, flat, known_mean
+from nemo_aligner.algorithms.attempts import Attempt, assign, flat, known_mean
 from nemo_aligner.algorithms.online import OnlineAlgorithm, Prompt
 from nemo_aligner.algorithms.online_settings import GroupSettings, OnlineSettings, PenalisedLoopSettings
 from nemo_aligner.losses.advantages import leave_one_out
@@ -52,12 +52,9 @@ class Reinforce(OnlineAlgorithm[ReinforceSettings]):
         groups = self.roll_out(step.items, "rollout", step.number, each=self.group_size)
         attempts = flat(groups)
         self.score(groups, meanwhile=lambda: self.add_logprobs(attempts, old=self.penalty > 0))
-        advantages = [
-            advantage
-            for group in groups
-            for advantage in leave_one_out([self._penalised(each) if each.counts else None for each in group])
-        ]
-        metrics = self.train_on(attempts, advantages, self.loss)
+        for group in groups:
+            assign(group, leave_one_out([self._penalised(each) if each.counts else None for each in group]))
+        metrics = self.train_on(attempts, [each.to_train() for each in attempts], self.loss)
         metrics["rewards_with_kl"] = known_mean(map(self._penalised, attempts))
         if self.reference:
             metrics["init_policy_kl"] = fmean(map(self._kl, attempts))

@@ -71,7 +71,7 @@ class RejectionSampling(OnlineAlgorithm[RSSettings]):
         best = [attempt for group in ranked for attempt in group[: self.keys.top_n_rollouts]]
         tempered = self.needs.temperature != self.loss.temperature  # then the update cannot measure the sampler's gap
         self.add_logprobs(best, old=tempered)
-        metrics = self.train_on(best, [1.0] * len(best), self.loss)
+        metrics = self.train_on(best, [each.to_train() for each in best], self.loss)
         if tempered:
             del metrics["update_kl"]
         return self.report_step(groups, metrics | {"selected_rewards": known_mean(each.reward for each in best)})

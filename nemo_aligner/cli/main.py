@@ -6,6 +6,7 @@ import importlib
 import json
 import os
 import sys
+import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,7 +17,7 @@ from nemo_aligner.cli.parser import COMMANDS, FLAGS, parse
 from nemo_aligner.config.load import find_config, read_config
 from nemo_aligner.config.overrides import literal, parse_override
 from nemo_aligner.console import is_first_process, log, speak
-from nemo_aligner.errors import AlignerError
+from nemo_aligner.errors import AlignerError, Stuck
 
 # A launcher ends all ranks when one exits. The others wait this long for rank 0 to report a shared error.
 _REPORT_GRACE_SECONDS = 15
@@ -24,12 +25,17 @@ _REPORT_GRACE_SECONDS = 15
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parse(list(sys.argv[1:] if arguments is None else arguments))
+    threads = set(threading.enumerate())
     try:
         _run(options)
     except KeyboardInterrupt:
         return _fail("interrupted; nothing was saved after the last checkpoint, if there was one", 130)
     except AlignerError as error:
-        return _fail(str(error), error.exit_status)
+        status = _fail(str(error), error.exit_status)
+        if isinstance(error, Stuck) and any(not thread.daemon for thread in set(threading.enumerate()) - threads):
+            sys.stdout.flush()
+            os._exit(status)  # Python would wait for them
+        return status
     except BrokenPipeError:  # the reader of our results, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
@@ -80,5 +86,5 @@ def _headline(metrics: dict[str, float]) -> dict[str, float]:
 def _fail(message: str, status: int) -> int:
     if not is_first_process() and status != 130:
         time.sleep(_REPORT_GRACE_SECONDS)
-    print(f"error: {message}", file=sys.stderr)
+    print(f"error: {message}", file=sys.stderr, flush=True)
     return status

@@ -2,43 +2,57 @@
 
 import importlib.util
 import inspect
+import re
 import sys
+import sysconfig
 import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from hydra.utils import instantiate
 
 from nemo_aligner.errors import InputError
 
-_PACKAGE = str(Path(__file__).parent.parent)
+_NOT_THE_USERS = ("<", str(Path(__file__).parent.parent), *map(sysconfig.get_path, ("stdlib", "purelib")))
 
 
 def describe(error: BaseException) -> str:
-    """The error, and where in the user's code it was raised."""
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames[-1:] if not frame.filename.startswith((_PACKAGE, "<"))]
-    return f"{type(error).__name__}: {error}" + "".join(f" ({frame.filename}, line {frame.lineno})" for frame in own)
+    """The error, and the last place in the user's own code that it passed."""
+    own = [
+        frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_NOT_THE_USERS)
+    ]
+    return f"{type(error).__name__}: {error}" + "".join(f" ({each.filename}, line {each.lineno})" for each in own[-1:])
 
 
-def names_a_file(spec: str) -> bool:
-    """Whether `spec` has the form `file.py:name`."""
-    return spec.rpartition(":")[0].endswith(".py")
+def names_code(spec: str) -> bool:
+    """Whether `spec` has the form `file.py:name` or `module:name`."""
+    return bool(re.fullmatch(r"(.+\.py|[A-Za-z_][\w.]*):\w*", spec)) and not Path(spec).exists()
 
 
-def load_callable(spec: str, purpose: str) -> Callable[..., Any]:
-    file, _, name = spec.rpartition(":")
-    path = Path(file).expanduser().resolve()
+def _run_file(file: str, path: Path, purpose: str) -> ModuleType:
     found = importlib.util.spec_from_file_location(f"nemo_aligner_{purpose}_{path.stem}", path)
     if not path.is_file() or found is None or found.loader is None:
         raise InputError(f"the {purpose} file {file} does not exist")
     sys.path.append(str(path.parent))  # so that it can import its neighbours, as a script can
     module = sys.modules[found.name] = importlib.util.module_from_spec(found)
+    found.loader.exec_module(module)
+    return module
+
+
+def load_callable(spec: str, purpose: str, loaded: dict[Path, ModuleType] | None = None) -> Callable[..., Any]:
+    """Calls that share `loaded` run a file once between them."""
+    file, _, name = spec.rpartition(":")
+    path, loaded = Path(file).expanduser().resolve(), {} if loaded is None else loaded
     try:
-        found.loader.exec_module(module)
+        if path not in loaded:
+            loaded[path] = _run_file(file, path, purpose) if file.endswith(".py") else importlib.import_module(file)
+    except InputError:
+        raise
     except Exception as error:
-        raise InputError(f"importing the {purpose} file {file} failed with {describe(error)}") from None
+        raise InputError(f"importing {file} for the {purpose} failed with {describe(error)}") from None
+    module = loaded[path]
     if not callable(getattr(module, name, None)):
         functions = [key for key, value in vars(module).items() if inspect.isfunction(value)]
         raise InputError(f"{file} has no function '{name}'. It has: {', '.join(functions) or 'none'}")
@@ -50,7 +64,7 @@ def create(section: Mapping[str, Any], key: str, purpose: str) -> Any:
     target = section.get("_target_")
     if not isinstance(target, str):
         raise InputError(f"{key} needs a _target_, such as my_module.MyClass or file.py:MyClass")
-    factory = load_callable(target, purpose) if names_a_file(target) else target
+    factory = load_callable(target, purpose) if names_code(target) else target
     try:
         return instantiate({**section, "_target_": factory}, _convert_="all")
     except Exception as error:  # Hydra wraps whatever the import or the call raised

@@ -19,7 +19,7 @@ _ALIASES = {
     r"model\.data\.seq_length": "model.data.max_seq_length",
     r"model\.\w+\.sampling_params\.add_BOS": "model.data.add_bos",
     r"model\.(loss_func|loss_mask_val)": r"model.regression.\1",
-    r"model\.(reward_standardization\.\w+)": r"critic.\1",
+    r"model\.reward_(standardization\.\w+)": r"reward.\1",
     r"model\.(?:ppo|reinforce|rs|grpo|chord)\.(forward_micro_batch_size)": r"model.\1",
     r"model\.(?:dpo|kto|spin)\.log_prob_(forward_micro_batch_size)": r"model.\1",
     r"model\.moe_aux_loss_coeff": "model.router_aux_loss_coef",

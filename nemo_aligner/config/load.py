@@ -16,7 +16,15 @@ from nemo_aligner.console import log
 from nemo_aligner.errors import InputError
 
 BASE_CONFIGS = Path(__file__).parent.parent / "conf"
-_RESOLVERS = {"multiply": operator.mul, "int_div": operator.floordiv, "subtract": operator.sub}
+
+
+def _multiply(a: Any, b: Any) -> float:
+    if text := next((each for each in (a, b) if isinstance(each, str)), None):
+        raise ValueError(f"it follows a key that must be a number, not {text!r}")
+    return a * b
+
+
+_RESOLVERS = {"multiply": _multiply, "int_div": operator.floordiv, "subtract": operator.sub}
 
 Tree = dict[str, Any]
 C = TypeVar("C", bound=CommandSettings)

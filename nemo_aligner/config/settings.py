@@ -2,11 +2,13 @@
 
 import difflib
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from nemo_aligner.errors import InputError
+
+Proportion = Annotated[float, Field(ge=0, le=1)]
 
 
 class Settings(BaseModel):
@@ -58,6 +60,8 @@ _SYNONYMS = {
     "learning_rate": "optim.lr",
     "batch_size": "global_batch_size",
     "max_new_tokens": "length_params.max_length",
+    "beta": "kl_penalty",
+    "num_generations": "num_rollouts_per_prompt",
     "num_train_epochs": "max_epochs",
 }
 

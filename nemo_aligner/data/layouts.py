@@ -169,6 +169,9 @@ class Layouts:
             return Record(row, "text", _field(row, "text"), whole=True)
         if fits_template:
             return self._nemo_sft(row)
+        if "problem" in fields:
+            answer = _field(row, "solution") if "solution" in fields else None
+            return Record(row, "problem/solution", _field(row, "problem"), answer, instruction=True)
         raise row.error(
             f"no known layout has the fields {list(row.fields)}. Expected messages, prompt/completion, "
             "prompt/chosen/rejected, instruction/response, input/output, conversations, prompt or text"

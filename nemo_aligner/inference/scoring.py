@@ -37,8 +37,7 @@ def _lines(settings: ScoreSettings, rows: list[Row], world: World) -> Iterator[L
     )
     if isinstance(reward := rewards.members[0], ModelReward):
         model.check(reward.source.spec, world.group.size)
-    for record in records:
-        rewards.check(record)
+    rewards.check(records)
     rewards.start(world, model, compute_dtype(settings.trainer.precision, world.device))
     for chunk in chunks(records):
         pairs = [Response(record, record.rejected) for record in chunk if record.rejected is not None]

@@ -26,17 +26,6 @@ class ClassifierSettings(Settings):
     """Texts per forward pass of a stock classifier."""
 
 
-class RewardSettings(ClassifierSettings):
-    source: str | list[str] | None = None
-    """`--reward`: a reward model or stock classifier (folder or hub name), `file.py:function` or `math`; or a list."""
-    weights: list[float] | None = None
-    """One for each reward of a list. Unset: 1 each. At 0, a reward is only logged."""
-    timeout: PositiveFloat = 300.0
-    """Seconds that a reward function may take for a rollout, before the run stops."""
-    attribute_weights: list[float] | None = None
-    """Merges a reward model's attributes into one number. Unset: as that model was exported."""
-
-
 class MergeSettings(Settings):
     attribute_weights: list[float] | None = None
     """Merges a reward model's attributes into one number. Unset: as that model was exported."""
@@ -60,6 +49,18 @@ class Standardization(Settings):
         return (self.mean or 0.0, self.std or 1.0) if self.enable else (0.0, 1.0)
 
 
+class RewardSettings(ClassifierSettings):
+    source: str | list[str] | None = None
+    """`--reward`: a reward model or stock classifier (folder or hub name), `file.py:function` or `math`; or a list."""
+    weights: list[float] | None = None
+    """One for each reward of a list. Unset: 1 each. At 0, a reward is only logged."""
+    timeout: PositiveFloat = 300.0
+    """Seconds that a reward function may take for a rollout, before the run stops."""
+    attribute_weights: list[float] | None = None
+    """Merges a reward model's attributes into one number. Unset: as that model was exported."""
+    standardization: Standardization = Standardization()
+
+
 @dataclass(frozen=True)
 class Response:
     record: Record
@@ -74,6 +75,14 @@ def short_name(files: ModelFiles) -> str:
     return path.parent.name if path.name == "model" else path.name
 
 
+@dataclass(frozen=True)
+class TrainerState:
+    """The part of TRL's that a reward can schedule itself by: optimiser updates done, and in all."""
+
+    global_step: int = 0
+    max_steps: int = 0
+
+
 class Reward(ABC):
     """Creating a reward checks it. `start` loads what is heavy."""
 
@@ -81,10 +90,11 @@ class Reward(ABC):
     """For messages and metrics."""
     first_rank_only = False
     """Only the first rank submits to it, and nothing it does is collective."""
+    trainer_state = TrainerState()
     world: World
 
-    def check(self, record: Record) -> None:  # noqa: B027
-        """Refuse, before training, a row that it could not score."""
+    def check(self, records: Sequence[Record]) -> None:  # noqa: B027
+        """Refuse, before training, rows that it could not score."""
 
     def start(self, world: World, layout: LayoutSettings, dtype: torch.dtype) -> None:
         self.world = world

@@ -25,10 +25,11 @@ def on_main_thread() -> bool:
 @contextmanager
 def _interrupted_after(seconds: float) -> Iterator[None]:
     """A thread's signal ends a wait, and a CPU timer's ends a computation that lets no thread run, such as a regex."""
-    deadline, done = time.monotonic() + seconds, threading.Event()
+    deadline, done, fired = time.monotonic() + seconds, threading.Event(), []
 
     def interrupt(number: int, frame: Any) -> None:
         if time.monotonic() >= deadline and not done.is_set():
+            fired.append(number)
             raise TimedOut
 
     def watch(main: int) -> None:
@@ -46,6 +47,8 @@ def _interrupted_after(seconds: float) -> Iterator[None]:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         watcher.join()
         signal.signal(signal.SIGVTALRM, previous)
+    if fired:  # a bare `except` caught it, so the result is not to be trusted
+        raise TimedOut
 
 
 class Caller:
@@ -64,15 +67,19 @@ class Caller:
         def result() -> Any:
             with _interrupted_after(seconds):
                 returned = self._function(**arguments)
-                returned = list(returned) if inspect.isgenerator(returned) else returned
+                returned = list(returned) if isinstance(returned, Iterator) else returned
             return self._in_loop(lambda: returned, seconds)() if inspect.isawaitable(returned) else returned
 
         return result
 
     def _in_loop(self, call: Callable[[], Any], seconds: float) -> Callable[[], Any]:
         async def run() -> Any:
-            returned = call()
-            return await returned if inspect.isawaitable(returned) else returned
+            try:
+                returned = call()
+                returned = await returned if inspect.isawaitable(returned) else returned
+                return list(returned) if isinstance(returned, Iterator) else returned
+            except SystemExit as error:  # it would end the loop, and leave its caller waiting
+                raise RuntimeError(f"it exited with {error.code!r}") from None
 
         if self._loop is None:
             self._loop = asyncio.new_event_loop()

@@ -11,7 +11,7 @@ from nemo_aligner.data.records import Record
 from nemo_aligner.engine.settings import LayoutSettings
 from nemo_aligner.errors import AlignerError, InputError
 from nemo_aligner.parallel.mesh import World
-from nemo_aligner.rewards.base import Response, Reward, Score
+from nemo_aligner.rewards.base import Response, Reward, Score, TrainerState
 
 
 @dataclass(frozen=True)
@@ -33,18 +33,18 @@ class Rewards:
         names = [reward.name.strip("<>") for reward in rewards]
         self.names = [name if Counter(names)[name] == 1 else f"{name}_{number}" for number, name in enumerate(names, 1)]
 
-    def check(self, record: Record) -> None:
+    def check(self, records: Sequence[Record]) -> None:
         for reward in self.members:
-            reward.check(record)
+            reward.check(records)
 
     def start(self, world: World, layout: LayoutSettings, dtype: torch.dtype) -> None:
         self._world = world
         for reward in self.members:
             reward.start(world, layout, dtype)
-        on_gpu = world.device.type == "cuda"
-        self._beside = ThreadPoolExecutor(
-            1, initializer=lambda: torch.cuda.set_device(world.device) if on_gpu else None
-        )
+
+    def advance(self, state: TrainerState) -> None:
+        for reward in self.members:
+            reward.trainer_state = state
 
     def score(self, responses: Sequence[Response], meanwhile: Callable[[], None] | None = None) -> list[Verdict]:
         """Collective. While the first rank calls the functions, all run the reward models and `meanwhile`."""
@@ -53,17 +53,20 @@ class Rewards:
         shared = {name: each.submit(responses) for name, each in named.items() if not each.first_rank_only}
 
         def on_every_rank() -> dict[str, list[Score]]:
+            if self._world.device.type == "cuda":
+                torch.cuda.set_device(self._world.device)  # each thread has its own
             if meanwhile:
                 meanwhile()
             return {name: pending() for name, pending in shared.items()}
 
-        rest = self._beside.submit(on_every_rank).result if own else on_every_rank
         outcome: dict[str, list[Score]] | AlignerError
-        try:
-            outcome = {name: pending() for name, pending in own.items()}
-        except AlignerError as error:
-            outcome = error
-        columns = rest()
+        with ThreadPoolExecutor(1) as beside:
+            rest = beside.submit(on_every_rank).result if own else on_every_rank
+            try:
+                outcome = {name: pending() for name, pending in own.items()}
+            except AlignerError as error:
+                outcome = error
+            columns = rest()
         if isinstance(outcome := ranks.from_first(outcome), AlignerError):
             raise outcome
         columns |= outcome

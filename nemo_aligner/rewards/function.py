@@ -4,12 +4,12 @@ import copy
 import inspect
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
 from nemo_aligner.config.imports import describe
-from nemo_aligner.data.records import NemoChat, as_messages
-from nemo_aligner.errors import AlignerError
+from nemo_aligner.data.records import NemoChat, Record, as_messages
+from nemo_aligner.errors import AlignerError, InputError, Stuck
 from nemo_aligner.rewards.base import PendingScores, Response, Reward, Score
 from nemo_aligner.rewards.calling import Caller, TimedOut
 
@@ -19,8 +19,15 @@ RewardFunction = Callable[..., Any]
 _SEARCH_SECONDS = 30.0
 
 
+_ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state")
+
+
 class _Failure(Exception):
-    """What the function did wrong, with no row to blame yet."""
+    """What the function did wrong, with no row to blame yet. Two of the same `kind` are taken for one fault."""
+
+    def __init__(self, problem: str, kind: type) -> None:
+        super().__init__(problem)
+        self.kind = kind
 
 
 class FunctionReward(Reward):
@@ -29,11 +36,23 @@ class FunctionReward(Reward):
     first_rank_only = True
 
     def __init__(self, function: RewardFunction, timeout: float) -> None:
-        named = getattr(function, "func", function)  # a partial has no name of its own
-        self.name = getattr(named, "__name__", type(named).__name__)
+        inner = getattr(function, "func", function)  # a partial has no name of its own
+        self.name = getattr(inner, "__name__", type(inner).__name__)
         self._caller, self._timeout = Caller(function), timeout
-        parameters = inspect.signature(function).parameters
-        self._takes = None if any(each.kind is each.VAR_KEYWORD for each in parameters.values()) else parameters.keys()
+        parameters = inspect.signature(function).parameters.values()
+        self._takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
+        named = [each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+        self._named = {each.name for each in named}
+        self._required = [each.name for each in named if each.default is each.empty]
+
+    def check(self, records: Sequence[Record]) -> None:
+        fields = dict.fromkeys(name for record in records for name in record.row.fields if name != "prompt")
+        for name in self._required:
+            if name not in (*_ALWAYS_GIVEN, *fields):
+                raise InputError(
+                    f"the reward function '{self.name}' takes '{name}', which no row has. It can take: "
+                    + ", ".join([*_ALWAYS_GIVEN, *fields])
+                )
 
     def submit(self, responses: Sequence[Response]) -> PendingScores:
         pending = self._begin(responses, self._timeout)
@@ -42,7 +61,8 @@ class FunctionReward(Reward):
             try:
                 found = pending()
             except _Failure as failure:
-                raise self._error(f"{failure}. {self._culprit(responses)}") from None
+                error = Stuck if failure.kind is TimedOut else AlignerError
+                raise self._error(f"{failure}. {self._culprit(responses, failure.kind)}", error) from None
             for score, response in zip(found, responses, strict=True):
                 if score is not None and not math.isfinite(score):
                     raise self._error(
@@ -52,7 +72,7 @@ class FunctionReward(Reward):
 
         return scores
 
-    def arguments(self, responses: Sequence[Response]) -> dict[str, list[Any]]:
+    def arguments(self, responses: Sequence[Response]) -> dict[str, Any]:
         """A completion takes its prompt's form: a string for a string, and a message list for a message list."""
         records = [response.record for response in responses]
         names = dict.fromkeys(name for record in records for name in record.row.fields if name != "prompt")
@@ -71,40 +91,45 @@ class FunctionReward(Reward):
         }
 
     def _begin(self, responses: Sequence[Response], seconds: float) -> PendingScores:
-        wanted = {k: v for k, v in self.arguments(responses).items() if self._takes is None or k in self._takes}
+        given = {name: [None] * len(responses) for name in self._required} | self.arguments(responses)
+        wanted = {name: values for name, values in given.items() if self._takes_all or name in self._named}
         # Copies, so that a function which edits what it is given changes neither the data nor another response's.
-        result = self._caller.begin(
-            {name: list(map(copy.deepcopy, values)) for name, values in wanted.items()}, seconds
-        )
+        copies: dict[str, Any] = {name: list(map(copy.deepcopy, values)) for name, values in wanted.items()}
+        if "trainer_state" in self._named:
+            copies["trainer_state"] = self.trainer_state
+        result = self._caller.begin(copies, seconds)
 
         def scores() -> list[Score]:
             try:
                 returned = result()
             except TimedOut:
-                raise _Failure(f"did not return within reward.timeout={seconds:g} seconds") from None
+                raise _Failure(f"did not return within reward.timeout={seconds:g} seconds", TimedOut) from None
             except (Exception, SystemExit) as error:
-                raise _Failure(f"raised {describe(error)}") from None
+                raise _Failure(f"raised {describe(error)}", type(error)) from None
             try:
+                if isinstance(returned, Mapping | Set | str):
+                    raise TypeError
                 found = [None if score is None else float(score) for score in returned]
             except (TypeError, ValueError):
-                raise _Failure(f"must return a list of numbers, but returned {returned!r:.80}") from None
+                raise _Failure(f"must return a list of numbers, but returned {returned!r:.80}", TypeError) from None
             if len(found) != len(responses):
-                raise _Failure(f"returned {len(found)} scores for {len(responses)} completions")
+                raise _Failure(f"returned {len(found)} scores for {len(responses)} completions", _Failure)
             return found
 
         return scores
 
-    def _culprit(self, responses: Sequence[Response]) -> str:
+    def _culprit(self, responses: Sequence[Response], kind: type) -> str:
         """The run is ending, so the function is tried on one response at a time."""
         deadline = time.monotonic() + _SEARCH_SECONDS
         for response in responses:
             try:
                 self._begin([response], min(self._timeout, _SEARCH_SECONDS))()
-            except _Failure:
-                return f"It fails on {response.record.row.where} alone, with the response {response.text!r:.200}"
+            except _Failure as failure:
+                if failure.kind is kind:
+                    return f"It fails on {response.record.row.where} alone, with the response {response.text!r:.200}"
             if time.monotonic() > deadline:
                 break
         return f"No single response was found to fail it; the batch begins with {responses[0].record.row.where}"
 
-    def _error(self, problem: str) -> AlignerError:
-        return AlignerError(f"the reward function '{self.name}' {problem}")
+    def _error(self, problem: str, kind: type[AlignerError] = AlignerError) -> AlignerError:
+        return kind(f"the reward function '{self.name}' {problem}")

@@ -1,7 +1,9 @@
 """`--reward math`: 1 if a response's final answer equals the row's, else 0. Math-Verify does the comparing."""
 
 import logging
+import re
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
@@ -10,23 +12,28 @@ from nemo_aligner.rewards.base import Response, Score
 from nemo_aligner.rewards.calling import on_main_thread
 from nemo_aligner.rewards.function import FunctionReward
 
-_COLUMNS = ("answer", "ground_truth", "solution")
-_FINAL = "####"
-"""What GSM8K puts before a final answer."""
+_COLUMNS = ("answer", "final_answer", "ground_truth", "solution")
+_TAGGED = re.compile(r"<answer>(.*?)</answer>", re.DOTALL)
+_MARKED = re.compile(r"(?<!#)####[ \t]*(\$?-?[\d.,/]*\d%?\.?)[ \t]*$", re.MULTILINE)  # GSM8K's; not a Markdown heading
 
 
 def _text(answer: Answer | None) -> str:
     return as_messages(answer, "assistant")[-1]["content"] if answer else ""
 
 
-def _reference(record: Record) -> str | None:
+def _reference(record: Record, own_answer: bool) -> str | None:
     fields = record.row.fields
     nested = fields.get("reward_model")  # verl's place for it
     fields = {**nested, **fields} if isinstance(nested, Mapping) else fields
     present = [fields[key] for key in _COLUMNS if key in fields]
     if present:
-        return next((str(value) for value in present if isinstance(value, str | int | float)), "")
-    return None if record.answer is None else _text(record.answer)
+        texts = (
+            f"{Decimal(repr(x)):f}" if isinstance(x, float) else str(x)
+            for x in present
+            if isinstance(x, str | int | float)
+        )
+        return next(texts, "")
+    return _text(record.answer) if own_answer and record.answer is not None else None
 
 
 def _seconds() -> Any:
@@ -37,9 +44,10 @@ def _seconds() -> Any:
 def _final_answer(text: str, is_reference: bool) -> list[Any]:
     from math_verify import parse
 
-    before, mark, after = text.rpartition(_FINAL)
-    if mark and not before.endswith("#") and len(lines := after.strip().splitlines()) == 1:  # not a Markdown heading
-        text = lines[0]
+    text = text.rpartition("</think>")[2].replace("\\$", "")
+    for pattern in (_TAGGED, _MARKED):
+        text = (pattern.findall(text) or [text])[-1].strip()
+    text = re.sub(r"(?<=[a-zA-Z]):(?=\S)", ": ", text)
     if is_reference and "$" not in text and "\\boxed" not in text and "\n" not in text and not _is_prose(text):
         text = f"${text}$"  # bare LaTeX, such as \frac{1}{2}
     return parse(text, parsing_timeout=_seconds())
@@ -65,10 +73,16 @@ class MathReward(FunctionReward):
         super().__init__(math, timeout)
         logging.getLogger("math_verify").setLevel(logging.ERROR)
 
-    def check(self, record: Record) -> None:
-        if _reference(record) is None:
-            raise record.row.error(f"--reward math needs the right answer, in a field named {' or '.join(_COLUMNS)}")
+    def check(self, records: Sequence[Record]) -> None:
+        for record in records:
+            self._require_reference(record, own_answer=True)
 
-    def arguments(self, responses: Sequence[Response]) -> dict[str, list[Any]]:
-        references = [_reference(each.record) or "" for each in responses]
+    def arguments(self, responses: Sequence[Response]) -> dict[str, Any]:
+        """A row's own answer is the right one only for a sampled response. Otherwise it is what is being scored."""
+        references = [self._require_reference(each.record, own_answer=bool(each.token_ids)) for each in responses]
         return {"completions": [_text(each.text) for each in responses], "references": references}
+
+    def _require_reference(self, record: Record, own_answer: bool) -> str:
+        if (reference := _reference(record, own_answer)) is None:
+            raise record.row.error(f"--reward math needs the right answer, in a field named {' or '.join(_COLUMNS)}")
+        return reference

@@ -1,8 +1,10 @@
 """From `--reward` to a reward."""
 
 from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
 
-from nemo_aligner.config.imports import load_callable, names_a_file
+from nemo_aligner.config.imports import load_callable, names_code
 from nemo_aligner.errors import InputError
 from nemo_aligner.models.hub import ModelFiles
 from nemo_aligner.rewards.base import Reward, RewardSettings, Standardization
@@ -26,7 +28,11 @@ def open_rewards(
     if not sources or not all(sources):
         raise InputError(f"no reward was given; pass --reward with {_FORMS}")
     attribute_weights = attribute_weights or settings.attribute_weights
-    rewards = [_open(each, settings, standardization, attribute_weights) for each in sources]
+    files: dict[Path, ModuleType] = {}
+    loaded = [
+        load_callable(each, "reward", files) if isinstance(each, str) and names_code(each) else each for each in sources
+    ]
+    rewards = [_open(each, settings, standardization, attribute_weights) for each in loaded]
     kinds = set(map(type, rewards))
     if settings.label is not None and ModelReward in kinds and ClassifierReward not in kinds:
         raise InputError(
@@ -47,8 +53,6 @@ def _open(
         return MathReward(settings.timeout)
     if source.startswith(("http://", "https://")):
         raise InputError(f"the reward {source} is not supported yet; give {_FORMS}")
-    if names_a_file(source):
-        return FunctionReward(load_callable(source, "reward"), settings.timeout)
     if source.endswith(".py"):
         raise InputError(f"name the function in the reward file, as in {source}:my_reward")
 

@@ -101,7 +101,9 @@ class Loop:
             )
         log.info("resuming from %s", checkpoint)
         before, now = dict(leaves(saved.settings)), dict(leaves(fresh.settings))
-        changes = [f"{key}: {before.get(key)} -> {now.get(key)}" for key in now if before.get(key) != now[key]]
+        # A key that the checkpoint's version did not have is no change, but one under a section that was null is.
+        known = [key for key in now if key in before or key.rpartition(".")[0] in before]
+        changes = [f"{key}: {before.get(key)} -> {now[key]}" for key in known if before.get(key) != now[key]]
         if changes:
             log.warning("the weights are the checkpoint's, but these settings have changed: %s", "; ".join(changes))
         saved.settings = fresh.settings
