@@ -6,7 +6,7 @@ import shutil
 import peft
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from nemo_aligner import InputError, score
@@ -112,6 +112,24 @@ def test_an_adapter_from_peft_trains_as_it_does_there(models, tmp_path, family, 
     assert runs.series(result.out, "train/loss") == pytest.approx([loss.item()], rel=1e-5)
     for ours in (logits(result.model), logits(models[family], result.out / "adapter")):
         torch.testing.assert_close(ours, model(IDS).logits, rtol=1e-3, atol=1e-3)
+
+
+def test_an_adapter_with_a_module_per_expert(models, tmp_path):
+    """As PEFT wrote them before Transformers stacked the experts. It still reads them."""
+    torch.manual_seed(0)
+    tensors = {
+        f"base_model.model.{name.removesuffix('.weight')}.lora_{factor}.weight": 0.2 * torch.randn(shape)
+        for name, weight in runs.weights(models["mixtral"]).items()
+        for factor, shape in (("A", (2, weight.shape[-1])), ("B", (len(weight), 2)))
+        if ".experts." in name
+    }
+    peft.LoraConfig(task_type="CAUSAL_LM", r=2, lora_alpha=3, target_modules=["w1", "w2", "w3"]).save_pretrained(
+        tmp_path
+    )
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    result = runs.train("sft", models["mixtral"], tmp_path / "run", starting_from(tmp_path), {"trainer.max_steps": 0})
+    for ours in (logits(result.model), logits(models["mixtral"], result.out / "adapter")):
+        torch.testing.assert_close(ours, logits(models["mixtral"], tmp_path), rtol=1e-4, atol=1e-4)
 
 
 def test_a_reward_models_head_is_saved_with_its_adapter(llama, tmp_path):

@@ -10,7 +10,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,6 +32,18 @@ _VARIANTS = (
 )
 
 Factors = tuple[Tensor, Tensor]
+
+
+class _Found(NamedTuple):
+    """One projection's adapter in a PEFT file."""
+
+    module: str
+    target: str
+    """What PEFT's patterns are matched against."""
+    owner: str
+    """The projection that A is named for."""
+    a: Tensor
+    b: Tensor
 
 
 def matrix_of(family: Family, projection: str) -> str:
@@ -85,7 +97,7 @@ def read_adapter(name: str, source: ModelSource) -> tuple[dict[str, Adapter], di
     for projection in source.spec.projections():
         if not (found := _find(stored, source, projection)):
             continue
-        module, target, owner, (a, b) = found
+        module, target, owner, a, b = found
         used |= {f"{module}.lora_A.weight", f"{module}.lora_B.weight"}
         if (len(b), a.shape[1]) != shapes[f"{projection}.weight"] or len(a) != b.shape[1]:
             raise InputError(
@@ -114,40 +126,31 @@ def read_adapter(name: str, source: ModelSource) -> tuple[dict[str, Adapter], di
     return adapters, tensors
 
 
-def _find(stored: Mapping[str, Tensor], source: ModelSource, projection: str) -> tuple[str, str, str, Factors] | None:
-    """A projection's factors, after PEFT's module and target for them, and the projection that A is named for."""
-
+def _find(stored: Mapping[str, Tensor], source: ModelSource, projection: str) -> _Found | None:
     def factors(module: str) -> Factors | None:
         a, b = (stored.get(f"{module}.lora_{factor}.weight") for factor in "AB")
         return None if a is None or b is None else (a, b)
 
     family, (layer, _, part) = source.family, projection.rpartition(".")
     module, place = _module_of(family, projection), family.locate(f"{projection}.weight")
-    if found := factors(module):
-        return (
-            module,
-            module,
-            f"{layer}.q" if place.slot else projection,
-            (found[0], found[1].chunk(place.slots)[place.slot]),
-        )
+    if pair := factors(module):
+        owner = f"{layer}.q" if place.slot else projection
+        return _Found(module, module, owner, pair[0], pair[1].chunk(place.slots)[place.slot])
     if not (stack := _stack_of(family, projection)):
         return None
     module = _wrapper_of(stack, with_down=factors(_wrapper_of(stack, True)) is not None)
-    if not (found := factors(module)):
+    if not (pair := factors(module)):
         return None
     if not (match := _EXPERT.fullmatch(projection)):
-        return module, stack, projection, found
+        return _Found(module, stack, projection, *pair)
     assert source.spec.experts
     count, size, expert = source.spec.experts.count, source.spec.experts.ffn_size, int(match[2])
-    a, b = found[0].chunk(count)[expert], found[1][:, expert::count]
+    a, b = pair[0].chunk(count)[expert], pair[1][:, expert::count]
     if (a.shape[1] == size and len(b) == source.spec.hidden_size) != (part == "down"):
         return None  # the one wrapper is the other stack's
-    return (
-        module,
-        stack,
-        f"{layer}.gate" if part == "up" else projection,
-        (a, b if part == "down" else b.chunk(2)[part == "up"]),
-    )
+    if part == "down":
+        return _Found(module, stack, projection, a, b)
+    return _Found(module, stack, f"{layer}.gate", a, b.chunk(2)[part == "up"])
 
 
 def write_adapter(folder: Path, source: ModelSource, trained: Mapping[str, Tensor], dropout: float) -> None:
