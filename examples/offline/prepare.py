@@ -5,6 +5,7 @@ Usage: prepare.py DATA_FOLDER OUT_FOLDER. docs/results.md names the files.
 
 import json
 import random
+import re
 import sys
 from bisect import bisect
 from collections.abc import Callable
@@ -19,13 +20,16 @@ def read(path: Path) -> list[Row]:
     return json.loads(text) if path.suffix == ".json" else [json.loads(line) for line in text.split("\n") if line]
 
 
+def write(name: str, rows: list[Row]) -> None:
+    (out / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+
+
 def split(name: str, rows: list[Row], prompt: Callable[[Row], str], held_out: int, most: int | None = None) -> None:
     """`held_out` and `most` count prompts."""
     prompts = sorted(set(map(prompt, rows)))
     random.Random(0).shuffle(prompts)
     for part, chosen in (("val", set(prompts[:held_out])), ("train", set(prompts[held_out:most]))):
-        lines = [json.dumps(row) + "\n" for row in rows if prompt(row) in chosen]
-        (out / f"{name}-{part}.jsonl").write_text("".join(lines), encoding="utf-8")
+        write(f"{name}-{part}", [row for row in rows if prompt(row) in chosen])
 
 
 def opening(row: Row) -> str:
@@ -34,6 +38,14 @@ def opening(row: Row) -> str:
 
 def characters(row: Row) -> int:
     return sum(len(message["content"]) for message in row["messages"])
+
+
+def contrasts(row: Row) -> list[Row]:
+    """A long answer, and its first sentence, so that nothing but the label tells where to stop."""
+    answer, first = row["response"], re.match(r"[^\n]{8,90}?[a-z]{2}\.(?= )", row["response"])
+    if first and len(answer) > 160:
+        return [{**row, "response": first[0], "verbosity": 0}, {**row, "verbosity": 4}]
+    return [{**row, "verbosity": 0}] if len(answer) < 60 else [{**row, "verbosity": 4}] if len(answer) > 300 else []
 
 
 if __name__ == "__main__":
@@ -59,7 +71,7 @@ if __name__ == "__main__":
     ]
     split("helpsteer", ratings, lambda row: row["prompt"], held_out=16)
 
-    # HelpSteer's few hundred ratings are too few to teach a small model what verbosity means. These are by a rule.
+    # A few hundred of people's ratings do not teach a small model what verbosity means. These are by a rule.
     by_length = [
         {
             "prompt": row["instruction"],
@@ -70,6 +82,9 @@ if __name__ == "__main__":
         if not row["input"] and len(row["instruction"]) < 200
     ]
     split("lengths", by_length, lambda row: row["prompt"], held_out=48)
+    for part in ("train", "val"):
+        short_prompts = [row for row in read(out / f"lengths-{part}.jsonl") if len(row["prompt"]) <= 90]
+        write(f"contrasts-{part}", [each for row in short_prompts for each in contrasts(row)])
 
     exchanges = {
         json.dumps(row["messages"][:2]): {"messages": row["messages"][:2]}

@@ -56,17 +56,25 @@ steerlm() {
     python examples/offline/verbosity.py "$out/steerlm/model" "$out/data/lengths-val.jsonl"
 }
 
+contrasts() {
+    for part in train val; do
+        nemo-aligner steerlm chat --input "$out/data/contrasts-$part.jsonl" --output "$out/data/contrasted-$part.jsonl"
+    done
+    train sft verbosity_sft contrasted contrasts --model "$out/steerlm/model"
+    python examples/offline/verbosity.py "$out/contrasts/model" "$out/data/lengths-val.jsonl"
+}
+
 steerlm2() {
     for part in train val; do
         head -n "$([ $part = train ] && echo 32 || echo 12)" "$out/data/dolly-$part.jsonl" > "$out/data/prompts.jsonl"
-        nemo-aligner steerlm sample --model "$out/steerlm/model" --reward "$out/attributes/model" \
+        nemo-aligner steerlm sample --model "$out/contrasts/model" --reward "$out/attributes/model" \
             --input "$out/data/prompts.jsonl" --output "$out/data/sampled-$part.jsonl" \
             --attributes verbosity:1 \
             steerlm2.num_responses=4 model.inference.length_params.max_length=64
     done
-    train steerlm2 dolly_steerlm2 sampled steerlm2 --model "$out/steerlm/model"
+    train steerlm2 dolly_steerlm2 sampled steerlm2 --model "$out/contrasts/model"
 }
 
-for stage in ${@:-pairs kto spin distill attributes steerlm steerlm2}; do
+for stage in ${@:-pairs kto spin distill attributes steerlm contrasts steerlm2}; do
     $stage
 done
