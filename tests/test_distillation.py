@@ -45,10 +45,8 @@ def test_a_live_teacher_against_full_logits(llama, teacher, tmp_path, monkeypatc
     student, large = (AutoModelForCausalLM.from_pretrained(folder) for folder in (llama, teacher))
     tokenizer, ours, theirs, labels = AutoTokenizer.from_pretrained(llama), [], [], []
     for row in ROWS:
-        ids, first = (
-            torch.tensor([tokenizer.encode(row["prompt"] + row["completion"] + "<|im_end|>")]),
-            len(tokenizer.encode(row["prompt"])),
-        )
+        ids = torch.tensor([tokenizer.encode(row["prompt"] + row["completion"] + "<|im_end|>")])
+        first = len(tokenizer.encode(row["prompt"]))
         ours.append(student(ids).logits[0, first - 1 : -1])
         theirs.append(large(ids).logits[0, first - 1 : -1, :299].detach())
         labels.append(ids[0, first:])

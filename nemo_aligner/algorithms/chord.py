@@ -29,18 +29,15 @@ class CHORD(GRPO[CHORDSettings]):
         chord, data = settings.model.chord, settings.model.data
         if not (chord.expert_file or given.expert is not None):
             raise InputError("no expert data was given; pass --expert with a file that `nemo-aligner sft` would take")
-        if chord.mu_peak > max(chord.mu_valley, MixingSettings().mu_peak) and not (
-            chord.mu_warmup_steps or chord.mu_decay_steps
-        ):
+        has_schedule = chord.mu_warmup_steps or chord.mu_decay_steps
+        if not has_schedule and chord.mu_peak not in (chord.mu_valley, MixingSettings().mu_peak):
             log.warning("without mu_warmup_steps or mu_decay_steps, mu is mu_valley=%g throughout", chord.mu_valley)
         super().__init__(settings, world, given)
         files = data.model_copy(update={"data_prefix": {"expert": chord.expert_file}})
         splits = Splits(files, {} if given.expert is None else {"expert": given.expert}, required="expert")
         rows = splits.prepare(Answers(self.encoder, self.length_rule()).supervised)["expert"]
-        self.expert, self.expert_loss = (
-            Cycle("expert", rows, settings.model.seed if data.shuffle else None),
-            ExpertLoss(chord.enable_phi_function),
-        )
+        self.expert = Cycle("expert", rows, settings.model.seed if data.shuffle else None)
+        self.expert_loss = ExpertLoss(chord.enable_phi_function)
         self.expert_batch_size = min(chord.expert_batch_size, len(rows.items))
         self.cycles.append(self.expert)
 

@@ -13,10 +13,8 @@ from nemo_aligner.losses.base import Metrics
 
 def statistics(groups: Sequence[Group]) -> Metrics:
     attempts = flat(groups)
-    completions, known = (
-        [each.completion for each in attempts],
-        [each.reward for each in attempts if each.reward is not None],
-    )
+    completions = [each.completion for each in attempts]
+    known = [each.reward for each in attempts if each.reward is not None]
     metrics = {
         "rewards": known_mean(known),
         "rewards_std": pstdev(known) if known else math.nan,

@@ -38,10 +38,8 @@ class Reinforce(OnlineAlgorithm[ReinforceSettings]):
     def __init__(self, settings: ReinforceSettings, world: World, given: Given) -> None:
         super().__init__(settings, world, given)
         self.prepare()
-        self.group_size, self.penalty = (
-            settings.model.reinforce.num_rollouts_per_prompt,
-            settings.trainer.reinforce.initial_policy_kl_penalty,
-        )
+        self.group_size = settings.model.reinforce.num_rollouts_per_prompt
+        self.penalty = settings.trainer.reinforce.initial_policy_kl_penalty
         self.loss = WeightedLogprobLoss(self.needs.temperature)
 
     def start(self, batch_sizes: Sequence[int]) -> None:

@@ -96,7 +96,7 @@ class Encoder:
         """Prepare the export for a row that another encoder made, and that holds its `chat_format`."""
         if tokens := row.fields.get("chat_prompt_tokens"):
             self.tokenizer.init_kwargs[_SAVED_TOKENS] = tokens
-            self.chat_tokens  # noqa: B018
+            self._add_stops([], [self.chat_tokens.turn_start])
         if "chat_template_hash" not in row.fields:
             return
         has_template = self.tokenizer.chat_template or self.settings.apply_chat_template is False

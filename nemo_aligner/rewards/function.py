@@ -17,8 +17,6 @@ RewardFunction = Callable[..., Any]
 
 # How long to look for the row that a failure came from.
 _SEARCH_SECONDS = 30.0
-
-
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state")
 
 
@@ -28,6 +26,15 @@ class _Failure(Exception):
     def __init__(self, problem: str, kind: type) -> None:
         super().__init__(problem)
         self.kind = kind
+
+
+def _prompt(record: Record) -> Any:
+    fields = record.row.fields
+    return (
+        fields.get("conversations", fields.get("prompt_turns"))
+        if isinstance(record.prompt, NemoChat)
+        else record.prompt
+    )
 
 
 class FunctionReward(Reward):
@@ -77,12 +84,7 @@ class FunctionReward(Reward):
         records = [response.record for response in responses]
         names = dict.fromkeys(name for record in records for name in record.row.fields if name != "prompt")
         return {name: [record.row.fields.get(name) for record in records] for name in names} | {
-            "prompts": [
-                r.row.fields.get("conversations", r.row.fields.get("prompt_turns"))
-                if isinstance(r.prompt, NemoChat)
-                else r.prompt
-                for r in records
-            ],
+            "prompts": list(map(_prompt, records)),
             "completions": [
                 as_messages(each.text, "assistant") if isinstance(each.record.prompt, list) else each.text
                 for each in responses
