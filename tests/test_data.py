@@ -89,11 +89,18 @@ def test_a_bad_row_names_its_file_and_line(llama, tmp_path, line, problem):
 @pytest.mark.parametrize("algorithm", runs.TRAINERS)
 def test_one_rule_for_an_overlong_row(llama, tmp_path, warnings_, algorithm):
     fits = {"prompt": "a", "chosen": " cat", "rejected": " dog", "wanted": "e"}
-    rows = [fits, fits | {"chosen": " cat" * 99} | ({"prompt": " a" * 99} if algorithm == "ppo" else {})]
+    rows = [
+        fits,
+        fits | {"chosen": " cat" * 99} | ({"prompt": " a" * 99} if algorithm in ("ppo", *runs.GROUPED) else {}),
+    ]
+    if algorithm == "steerlm2":
+        rows = [row | {"prompt_turns": [{"from": "User", "value": "a"}]} for row in tiny.steered_rows(2)]
+        rows[1]["responses"][0]["value"] = " cat" * 99
+    teacher = {"teacher": llama} if algorithm == "distill" else {}
 
     def train(name, rows, **keys):
-        keys = {"trainer.max_steps": 1, "model.encoder_seq_length": 40, "model.data": keys}
-        return runs.train(algorithm, llama, tmp_path / name, keys, rows=rows).metrics
+        keys = {"trainer.max_steps": 1, "model.encoder_seq_length": 60, "model.data": keys}
+        return runs.train(algorithm, llama, tmp_path / name, keys, rows=rows, **teacher).metrics
 
     metrics = train("drop", rows)
     assert metrics["train/consumed_samples"] == 1 and math.isfinite(metrics["train/loss"])

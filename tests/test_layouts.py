@@ -106,18 +106,21 @@ def test_every_algorithm_matches_one_uninterrupted_process(run, tmp_path, algori
     assert max(runs.series(out, "rollout/logprob_gap"), default=0) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(LAYOUTS.keys() - EVERY_AXIS))
 @pytest.mark.parametrize("algorithm", BASIC)
 def test_further_layouts(run, algorithm, name):
     runs.assert_same_run(run(algorithm, "llama", LAYOUTS[name]), run.alone(algorithm, "llama"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["tp2", "pp3", "2x2x2"])
 @pytest.mark.parametrize("algorithm", BASIC)
 def test_gpt2_with_its_biases_and_learned_positions(run, algorithm, name):
     runs.assert_same_run(run(algorithm, "gpt2", LAYOUTS[name]), run.alone(algorithm, "gpt2"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("algorithm", "family"), [("dpo", "gpt2"), ("ppo", "llama")])
 def test_lora_on_every_axis_at_once(run, algorithm, family):
     reshard = {"trainer.ppo.trt_llm.reshard": True} if algorithm == "ppo" else {}
@@ -151,6 +154,7 @@ def test_a_rank_without_rows_in_a_step(run, algorithm):
     runs.assert_same_run(run(algorithm, "llama", layout(dp=3), rows=rows), run(algorithm, "llama", rows=rows))
 
 
+@pytest.mark.slow
 def test_bf16_trains_on_every_axis(run):
     out = run("ppo", "llama", LAYOUTS["2x2x2"], {"trainer.precision": "bf16-mixed"})
     assert 1e-4 < max(runs.series(out, "rollout/logprob_gap")) < 0.5

@@ -99,7 +99,7 @@ def test_a_bad_packed_file_is_named_and_runs_no_code(llama, tmp_path):
             runs.train("sft", llama, tmp_path / "run", rows=file)
     assert not (tmp_path / "ran").exists()
     with pytest.raises(InputError, match="text is needed here"):
-        runs.train("ppo", llama, tmp_path / "run", rows=tmp_path / "whole.npy")
+        runs.train("ppo", llama, tmp_path / "run", rows=tmp_path / "whole.npy", reward=lambda prompts: [])
 
 
 @settings(derandomize=True, deadline=None)

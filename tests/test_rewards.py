@@ -232,9 +232,10 @@ def test_a_hang_stops_every_rank_and_the_run_resumes(llama, tmp_path, capfd):
     errors = capfd.readouterr().err
     assert errors.count("error: the reward function 'reward' did not return") == 1 and "rows.jsonl, line 10" in errors
     (tmp_path / "faulty.broken").unlink()
+    before = runs.series(tmp_path / "run", "train/step_time")
     for name in ("run", "whole"):
         assert main([*words, "--out", str(tmp_path / name)]) == 0
-    assert "resuming from" in capfd.readouterr().err
+    assert len(before) == 2 and runs.series(tmp_path / "run", "train/step_time")[:2] == before  # not started over
     runs.assert_same_run(tmp_path / "run", tmp_path / "whole", exact=True)
 
 
