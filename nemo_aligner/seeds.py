@@ -1,6 +1,8 @@
 """Seeds derived from what is being drawn, so that no random state has to be saved or shared between ranks."""
 
 import hashlib
+import itertools
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -8,6 +10,11 @@ import numpy as np
 def derive_seed(*parts: int | str) -> int:
     digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
+
+
+def numbered_seeds(*parts: int | str) -> Iterator[int]:
+    """One for each place in a sequence, from 0."""
+    return (derive_seed(*parts, index) for index in itertools.count())
 
 
 def permutation(count: int, *seed: int | str) -> list[int]:

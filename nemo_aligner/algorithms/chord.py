@@ -10,7 +10,6 @@ from nemo_aligner.algorithms.online import Prompt
 from nemo_aligner.batch.sample import Sample
 from nemo_aligner.config.overrides import as_overrides, literal
 from nemo_aligner.console import log
-from nemo_aligner.data.answers import Answers
 from nemo_aligner.data.dataset import Splits
 from nemo_aligner.errors import InputError
 from nemo_aligner.losses.base import Loss, Metrics
@@ -35,7 +34,7 @@ class CHORD(GRPO[CHORDSettings]):
         super().__init__(settings, world, given)
         files = data.model_copy(update={"data_prefix": {"expert": chord.expert_file}})
         splits = Splits(files, {} if given.expert is None else {"expert": given.expert}, required="expert")
-        rows = splits.prepare(Answers(self.encoder, self.length_rule()).supervised)["expert"]
+        rows = splits.prepare(self.answers.supervised)["expert"]
         self.expert = Cycle("expert", rows, settings.model.seed if data.shuffle else None)
         self.expert_loss = ExpertLoss(chord.enable_phi_function)
         self.expert_batch_size = min(chord.expert_batch_size, len(rows.items))

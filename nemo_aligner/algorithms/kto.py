@@ -76,7 +76,7 @@ class KTO(OfflineAlgorithm[KTOSettings]):
 
 
 def mismatched(samples: Sequence[Sample], limit: int) -> list[Sample]:
-    """Each prompt with the answer of the next sample whose prompt differs, cut to fit. None if all are alike."""
+    """Each prompt with the answer of the next sample whose prompt differs, cut to fit. Empty if all are alike."""
     result = []
     for index, sample in enumerate(samples):
         later = (samples[(index + step) % len(samples)] for step in range(1, len(samples)))

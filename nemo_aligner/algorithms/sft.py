@@ -64,7 +64,8 @@ class SFT(OfflineAlgorithm[SFTSettings]):
 
     def start(self, batch_sizes: Sequence[int]) -> None:
         super().start(batch_sizes)
-        self.responder = self.responder_for(self.model, self.settings.model.inference)
+        if self.metrics:
+            self.responder = self.responder_for(self.model, self.settings.model.inference)
 
     def validate(self, items: Items) -> Report:
         report = super().validate(items)

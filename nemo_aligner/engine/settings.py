@@ -1,16 +1,14 @@
 """How a model is laid out and optimised."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
 import torch
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from nemo_aligner.config.settings import Settings
+from nemo_aligner.config.settings import Rate, Settings
 from nemo_aligner.errors import InputError
 from nemo_aligner.models.lora import PeftSettings
 from nemo_aligner.models.spec import ModelSpec
-
-Rate = Annotated[float, Field(ge=0, lt=1)]
 
 
 class ScheduleSettings(Settings):

@@ -1,7 +1,6 @@
 """`generate`: a response to each row."""
 
 from collections.abc import Iterator
-from itertools import count
 from typing import Any
 
 from pydantic import field_validator
@@ -18,7 +17,7 @@ from nemo_aligner.inference.tool import Inputs, Line, Overrides, Tool, chunks
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.rollout.responder import Responder
 from nemo_aligner.rollout.settings import GenerationSettings
-from nemo_aligner.seeds import derive_seed
+from nemo_aligner.seeds import numbered_seeds
 from nemo_aligner.training.trainer import PathLike
 
 
@@ -48,7 +47,7 @@ def _lines(settings: GenerateSettings, rows: list[Row], world: World) -> Iterato
     model, layouts, inference = LanguageModel(settings, world), Layouts(settings.model.data), settings.model.inference
     prompts = [_prompt(row, layouts, model, inference.attributes) for row in rows]
     responder = Responder(model.engine, world, settings.model, inference, model.encoder, model.sequence_length)
-    seeds = (derive_seed(settings.model.seed, "generate", index) for index in count())
+    seeds = numbered_seeds(settings.model.seed, "generate")
     for chunk in chunks(prompts):
         for (record, _), (done, text) in zip(chunk, responder.respond([each for _, each in chunk], seeds), strict=True):
             prompt = record.prompt

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from itertools import count
 from typing import Annotated
 
 import torch
@@ -21,7 +20,7 @@ from nemo_aligner.inference.steerlm import AttributeModel
 from nemo_aligner.inference.tool import Line, Tool, chunks
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.rollout.responder import Responder
-from nemo_aligner.seeds import derive_seed
+from nemo_aligner.seeds import numbered_seeds
 
 
 class CandidateSettings(Settings):
@@ -73,7 +72,8 @@ class _Sampling:
         self.prompt_rule = LengthRule(data, length - reserved, self.policy.source.spec.vocab_size)
 
     def prompt(self, record: Record) -> Record:
-        last, chat = as_chat(record).turns[-1], as_chat(record)
+        chat = as_chat(record)
+        last = chat.turns[-1]
         label = self.generation.attributes or (last.label if last.speaker != chat.mask else None)
         if not label:
             raise record.row.error("the row has no label to answer under; pass --attributes, such as helpfulness:4")
@@ -93,10 +93,11 @@ class _Sampling:
         responder = Responder(
             policy.engine, self.world, settings.model, self.generation, policy.encoder, policy.sequence_length
         )
-        seeds = (derive_seed(settings.model.seed, "steerlm2", index) for index in count())
+        seeds = numbered_seeds(settings.model.seed, "steerlm2")
         lost = 0
         for chunk in chunks(prompts, max(256 // number, 1)):
-            generated = responder.respond([policy.encoder.prompt(each) for each in chunk for _ in range(number)], seeds)
+            contexts = map(policy.encoder.prompt, chunk)
+            generated = responder.respond([context for context in contexts for _ in range(number)], seeds)
             for prompt, group in zip(chunk, chunks(generated, number), strict=True):
                 *before, answer = (chat := as_chat(prompt)).turns
                 scored = self._score(

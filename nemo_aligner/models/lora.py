@@ -11,10 +11,10 @@ import torch
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 from torch import Tensor
 
-from nemo_aligner.config.settings import Settings
+from nemo_aligner.config.settings import Rate, Settings
 from nemo_aligner.console import log
 from nemo_aligner.errors import InputError
-from nemo_aligner.models.peft import matrix_of, read_adapter
+from nemo_aligner.models.peft import by_matrix, read_adapter
 from nemo_aligner.models.source import ModelSource
 from nemo_aligner.models.spec import Adapter, ModelSpec
 from nemo_aligner.seeds import derive_seed
@@ -43,7 +43,7 @@ class LoraSettings(Settings):
     """The rank."""
     alpha: PositiveFloat | None = None
     """An adapter's output is scaled by alpha / rank. Unset: the rank."""
-    adapter_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    adapter_dropout: Rate = 0.0
     """On an adapter's input."""
     layer_selection: list[PositiveInt] | None = None
     """The layers that get adapters, counted from 1. Unset: all."""
@@ -113,12 +113,9 @@ def _choose(source: ModelSource, lora: LoraSettings, key: str) -> dict[str, Adap
     if max(layers := lora.layer_selection or range(1, source.spec.layers + 1)) > source.spec.layers:
         raise InputError(f"{key}.layer_selection names layer {max(layers)}, but the model has {source.spec.layers}")
     parts = {part for target in lora.target_modules for part in _TARGETS[target]}
-    by_matrix: dict[str, list[str]] = {}
-    for name in source.spec.projections():
-        by_matrix.setdefault(matrix_of(source.family, name), []).append(name)
     rank = lora.adapter_dim
     adapters: dict[str, Adapter] = {}
-    for names in by_matrix.values():
+    for names in by_matrix(source.family, source.spec.projections()):
         # A matrix is adapted whole, or PEFT could not load the result.
         if int(re.findall(r"\d+", names[0])[0]) + 1 in layers and parts & {name.rpartition(".")[2] for name in names}:
             adapters |= dict.fromkeys(names, Adapter(f"{names[0]}.lora_a", rank, (lora.alpha or rank) / rank))

@@ -8,7 +8,7 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,11 +46,14 @@ class _Found(NamedTuple):
     b: Tensor
 
 
-def matrix_of(family: Family, projection: str) -> str:
-    """A key that projections share if a loaded Transformers model holds them as one matrix."""
-    if match := _EXPERT.fullmatch(projection):
-        return f"{_stack_of(family, projection)}.{match[2]}"
-    return _module_of(family, projection)
+def by_matrix(family: Family, projections: Iterable[str]) -> list[list[str]]:
+    """The projections, grouped by the matrix that a loaded Transformers model holds them in."""
+    groups: dict[str, list[str]] = {}
+    for projection in projections:
+        expert = _EXPERT.fullmatch(projection)
+        matrix = f"{_stack_of(family, projection)}.{expert[2]}" if expert else _module_of(family, projection)
+        groups.setdefault(matrix, []).append(projection)
+    return list(groups.values())
 
 
 def _module_of(family: Family, projection: str) -> str:
@@ -155,12 +158,9 @@ def _find(stored: Mapping[str, Tensor], source: ModelSource, projection: str) ->
 
 def write_adapter(folder: Path, source: ModelSource, trained: Mapping[str, Tensor], dropout: float) -> None:
     family, adapters = source.family, source.spec.adapters
-    by_matrix: dict[str, list[str]] = {}
-    for projection in adapters:
-        by_matrix.setdefault(matrix_of(family, projection), []).append(projection)
     targets: dict[str, list[Factors]] = {}
     scales, parameters = {}, set()
-    for names in by_matrix.values():
+    for names in by_matrix(family, adapters):
         stack = _stack_of(family, names[0])
         target = stack or _module_of(family, names[0])
         a_names, bs = dict.fromkeys(adapters[name].a for name in names), [trained[f"{name}.lora_b"] for name in names]

@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import count
 from typing import Any, ClassVar, Generic, TypeVar
 
 from torch import Tensor
 
+from nemo_aligner.data.answers import Answers
 from nemo_aligner.data.dataset import Dataset, Item, LengthRule, Rows, Splits
 from nemo_aligner.data.encoder import Encoder
 from nemo_aligner.data.order import Position
@@ -23,7 +23,7 @@ from nemo_aligner.models.source import ModelSource
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.rollout.responder import Responder
 from nemo_aligner.rollout.settings import GenerationSettings
-from nemo_aligner.seeds import derive_seed
+from nemo_aligner.seeds import numbered_seeds
 from nemo_aligner.training.settings import RunSettings, default_chat_tokens
 
 C = TypeVar("C", bound=RunSettings)
@@ -97,6 +97,10 @@ class Algorithm(ABC, Generic[C, Item]):
         """Models whose pretrained weights are in no checkpoint, so that their files must not change under a run."""
 
     @cached_property
+    def answers(self) -> Answers:
+        return Answers(self.encoder, self.length_rule())
+
+    @cached_property
     def start_model(self) -> ModelSource:
         """`source`, with the adapters that the settings ask for."""
         return adapt(self.source, self.settings.model.peft, self.settings.model.seed)
@@ -138,7 +142,7 @@ class Algorithm(ABC, Generic[C, Item]):
 
     def seeds(self, *occasion: int | str) -> Iterator[int]:
         """One for each response, by the occasion and the response's place."""
-        return (derive_seed(self.settings.model.seed, *occasion, index) for index in count())
+        return numbered_seeds(self.settings.model.seed, *occasion)
 
     def add_engine(self, name: str, source: ModelSource, settings: EngineSettings, updates: int | None) -> Engine:
         """An engine that will be updated `updates` times or, with None, a frozen one."""

@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 from nemo_aligner.batch.sample import Sample
-from nemo_aligner.data.answers import Answers
 from nemo_aligner.losses.base import Loss, Metrics
 from nemo_aligner.training.algorithm import Algorithm, C, Report, Step
 
@@ -35,10 +33,6 @@ class OfflineAlgorithm(Algorithm[C, Sequence[Any]]):
     """An item is a row's samples, and a step is one update."""
 
     loss: Loss[Any]
-
-    @cached_property
-    def answers(self) -> Answers:
-        return Answers(self.encoder, self.length_rule())
 
     def start(self, batch_sizes: Sequence[int]) -> None:
         self.model = self.add_engine("model", self.start_model, self.settings.model, updates=len(batch_sizes))
