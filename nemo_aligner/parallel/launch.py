@@ -10,7 +10,7 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
@@ -19,6 +19,7 @@ import torch
 from nemo_aligner.errors import AlignerError, InputError
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.parallel.process import join_world
+from nemo_aligner.parallel.signals import handling
 
 T = TypeVar("T")
 
@@ -35,19 +36,22 @@ def world_size(devices: int | None, nodes: int | None = None) -> int:
     return devices or 1
 
 
-def launch(work: Callable[[World], T], size: int) -> T:
-    """Returns this rank's result or, from local ranks, the first rank's."""
+def launch(work: Callable[[World], T], size: int, stop_on: Collection[signal.Signals] = ()) -> T:
+    """Returns this rank's result or, from local ranks, the first rank's.
+
+    `work` handles the signals in `stop_on` itself, so they are passed on to local ranks.
+    """
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         rank, local_rank = int(os.environ["RANK"]), int(os.environ.get("LOCAL_RANK", 0))
     elif size == 1:
         rank = local_rank = 0
     else:
-        return _run_local_ranks(work, size)
+        return _run_local_ranks(work, size, stop_on)
     with join_world(rank, size, local_rank) as world:
         return work(world)
 
 
-def _run_local_ranks(work: Callable[[World], T], size: int) -> T:
+def _run_local_ranks(work: Callable[[World], T], size: int, stop_on: Collection[signal.Signals]) -> T:
     try:
         payload = pickle.dumps(work)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -56,7 +60,14 @@ def _run_local_ranks(work: Callable[[World], T], size: int) -> T:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["nemo_aligner.parallel.preload"])
     threads = max(1, torch.get_num_threads() // size)
-    processes, pipes = [], []
+    processes: list[Any] = []
+    pipes = []
+
+    def pass_on(number: signal.Signals) -> None:
+        for process in processes:
+            if process.is_alive():
+                os.kill(process.pid, number)
+
     with tempfile.TemporaryDirectory(prefix="nemo-aligner-") as folder:
         try:
             for rank in range(size):
@@ -67,7 +78,8 @@ def _run_local_ranks(work: Callable[[World], T], size: int) -> T:
                 writer.close()
                 processes.append(process)
                 pipes.append(reader)
-            return _first_result(processes, pipes)
+            with handling(stop_on, pass_on):
+                return _first_result(processes, pipes)
         finally:
             for process in processes:
                 process.kill()

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 from torch import Tensor
@@ -122,6 +123,9 @@ class Algorithm(ABC, Generic[C, Item]):
 
         `saved` is what `saved_tensors` gave the checkpoint that the run resumes from.
         """
+
+    def before_save(self, run_folder: Path, step: int, kept: Sequence[int]) -> None:
+        """Save what another process holds. `kept` are the steps of the checkpoints that the run has so far."""
 
     def saved_tensors(self) -> dict[str, Tensor]:
         """State outside the engines, the same on every rank."""

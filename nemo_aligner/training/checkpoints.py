@@ -121,6 +121,9 @@ class Checkpoints:
                 f"exp_manager.checkpoint_callback_params.monitor={monitor} is not logged. Did you mean '{nearest}'?"
             )
 
+    def steps(self) -> list[int]:
+        return [int(path.name.removeprefix("step_")) for path in self._saved()]
+
     def _saved(self) -> list[Path]:
         return sorted(path for path in self.folder.glob("step_*") if path.name.removeprefix("step_").isdigit())
 

@@ -163,6 +163,7 @@ class Loop:
                 validate = saves or ends or self._is_due(loop.val_check_interval)
                 self._record(metrics, {"train": report.examples}, validate)
                 if saves and self.settings.exp_manager.create_checkpoint_callback:
+                    self.algorithm.before_save(self.folder, state.step, self.checkpoints.steps())
                     saved = self.checkpoints.save(state, self.algorithm.engines, self.algorithm.saved_tensors())
                     log.info("saved %s", saved)
                 if out_of_time:
