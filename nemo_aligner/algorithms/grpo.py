@@ -28,7 +28,14 @@ class GRPO(OnlineAlgorithm[C]):
         self.prepare()
         self.keys = keys = cast(GroupPolicySettings, settings.rollout)
         above, per_sequence = keys.ratio_eps_high or keys.ratio_eps, keys.loss_mean == "sequence"
-        self.loss = GRPOLoss(self.needs.temperature, keys.ratio_eps, above, keys.kl_penalty, per_sequence)
+        self.loss = GRPOLoss(
+            self.needs.temperature,
+            keys.ratio_eps,
+            above,
+            keys.kl_penalty,
+            per_sequence,
+            importance_cap=self.importance_cap,
+        )
         self.spare_prompts = Cycle("training", self.datasets["train"], derive_seed(settings.model.seed, "spare"))
         self.cycles: list[Cycle[Any]] = [self.spare_prompts]
 

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from statistics import fmean
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +12,7 @@ import torch
 from nemo_aligner.algorithms.attempts import Attempt, Group, flat
 from nemo_aligner.algorithms.health import Warnings, statistics
 from nemo_aligner.algorithms.online_settings import OnlineSettings
+from nemo_aligner.algorithms.updates import in_batches, mean_of
 from nemo_aligner.batch.outputs import Needs
 from nemo_aligner.batch.sample import Sample
 from nemo_aligner.data.encoder import Context
@@ -21,9 +21,13 @@ from nemo_aligner.data.tokens import decode
 from nemo_aligner.engine.settings import LayoutSettings
 from nemo_aligner.errors import InputError
 from nemo_aligner.losses.base import Loss, Metrics
-from nemo_aligner.rewards.base import Response, Standardization, TrainerState
+from nemo_aligner.remote.endpoint import Endpoint
+from nemo_aligner.rewards.base import Response, Reward, Standardization, TrainerState
+from nemo_aligner.rewards.combined import Rewards
 from nemo_aligner.rewards.model import ModelReward
+from nemo_aligner.rewards.remote import RemoteReward
 from nemo_aligner.rewards.resolve import open_rewards
+from nemo_aligner.rollout.placement import Placement
 from nemo_aligner.training.algorithm import Algorithm, Example, Report
 
 C = TypeVar("C", bound=OnlineSettings)
@@ -52,7 +56,7 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
         self.standardization = (
             standardization if standardization and standardization.enable else settings.reward.standardization
         )
-        self.rewards = open_rewards(self.given.rewards, settings.reward, self.standardization, attribute_weights)
+        self.rewards = self._open_rewards(attribute_weights)
         self._reward_layout: LayoutSettings = getattr(settings, layout)
         for reward in self.rewards.members:
             if isinstance(reward, ModelReward):
@@ -73,6 +77,27 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
         self.datasets = self.splits.prepare(self._prompt)
         self._times: Metrics = {}
         self._warnings = Warnings(settings.section, settings.rollout, max_new_tokens)
+        self._generation_server = settings.rollout.generation_url and Endpoint(
+            settings.rollout.generation_url, "generation", f"model.{settings.section}.generation_url", settings.remote
+        )
+        is_exact = self.dtype == torch.float32 and not (self._generation_server or settings.loop.trt_llm.enable)
+        self.importance_cap = None if is_exact else settings.rollout.importance_cap
+
+    @property
+    def has_reward(self) -> bool:
+        """Apart from any that NeMo-Aligner's keys name."""
+        return bool(self.given.rewards or self.settings.reward.source)
+
+    def _open_rewards(self, attribute_weights: list[float] | None) -> Rewards:
+        settings, (url, key) = self.settings, self.settings.reward_server(self.has_reward) or (None, "--reward")
+        if url and self.has_reward:
+            raise InputError(f"both --reward and {key} are set; give one, or list {url} in reward.source")
+
+        def served(address: str, weights: Sequence[float] | None) -> Reward:
+            return RemoteReward(Endpoint(address, "reward", key, settings.remote), weights, self.encoder)
+
+        sources = [url] if url else self.given.rewards
+        return open_rewards(sources, settings.reward, self.standardization, attribute_weights, served)
 
     def _prompt(self, record: Record) -> Prompt:
         context = self.encoder.prompt(record)
@@ -87,11 +112,20 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
 
     def start_policy(self, updates: int, with_reference: bool) -> None:
         model, rollout = self.settings.model, self.settings.rollout
+        placement = Placement(
+            self.world,
+            self._generation_server or None,
+            self.settings.loop.trt_llm,
+            rollout,
+            self.source.spec,
+            self.encoder.tokenizer,
+            self.sequence_length,
+        )
         self.rewards.start(self.world, self._reward_layout, self.dtype)
         self._planned_updates = updates
         self.policy = self.add_engine("model", self.start_model, model, updates)
         self.reference = self.add_reference() if with_reference else None
-        self.responder = self.responder_for(self.policy, rollout, self.settings.loop.trt_llm.reshard)
+        self.responder = self.responder_for(self.policy, rollout, placement.sampler(self.policy, model))
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
@@ -137,7 +171,7 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
         with self.timed("actor"):
             health = {} if any(counted) else self.policy.evaluate(samples, loss)  # so that this step logs it too
             batches = in_batches(counted, self.settings.model.global_batch_size) * passes
-            return health | update_on_each(batches, lambda batch: self.update(batch, loss))
+            return health | mean_of([self.update(batch, loss) for batch in batches], batches)
 
     def update(self, samples: Sequence[Sample], loss: Loss[Any]) -> Metrics:
         return self.policy.update(samples, loss)
@@ -161,7 +195,7 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
             if each.old_logprobs is not None
         ]
         gap = max(gaps, default=in_first_update)
-        self._warnings.review(trained, gap, _GAP_LIMITS[self.dtype])
+        self._warnings.review(trained, gap, _GAP_LIMITS[self.responder.sampler.dtype])
         of_rollout = {f"rollout/{name}": value for name, value in {**report.metrics, "logprob_gap": gap}.items()}
         times, self._times = self._times, {}
         return replace(report, metrics={**metrics, "optim_step": self.policy.counters.updates, **of_rollout, **times})
@@ -172,16 +206,3 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
         self.score(groups)
         self._times = {}
         return self.describe(groups)
-
-
-def in_batches(samples: Sequence[Sample | None], size: int) -> list[list[Sample]]:
-    """A batch per `size` entries, without those that are None."""
-    return [[each for each in samples[first : first + size] if each] for first in range(0, len(samples), size)]
-
-
-def update_on_each(batches: Sequence[Sequence[Sample]], update: Callable[[Sequence[Sample]], Metrics]) -> Metrics:
-    """Returns the updates' mean metrics. An empty batch still advances the schedule."""
-    updates = [update(batch) for batch in batches]
-    counted = [each for each, batch in zip(updates, batches, strict=True) if batch] or updates
-    metrics = {name: fmean(each[name] for each in counted) for name in counted[0]}
-    return metrics | {name: counted[0][name] for name in metrics.keys() & {"logprob_gap"}}  # later, it is off-policy

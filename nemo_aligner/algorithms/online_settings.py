@@ -1,10 +1,13 @@
 """The keys that the online algorithms share."""
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
+from typing import Annotated
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
 
 from nemo_aligner.config.settings import Settings
+from nemo_aligner.remote.settings import REWARD_PORT, Address, ClientSettings
 from nemo_aligner.rewards.base import RewardSettings
-from nemo_aligner.rollout.settings import GenerationSettings
+from nemo_aligner.rollout.settings import GenerationLayout, GenerationSettings
 from nemo_aligner.training.settings import LoopSettings, RunSettings
 
 
@@ -17,6 +20,10 @@ class RolloutSettings(GenerationSettings):
     """A response that was cut off gives the policy no gradient. False treats it as finished."""
     num_logged_samples: NonNegativeInt = 4
     """Responses of each rollout that are written to the logs."""
+    generation_url: str | None = None
+    """A `nemo-aligner serve generate` that samples the rollouts, as `http://host:port`."""
+    importance_cap: Annotated[float, Field(ge=1)] | None = 2.0
+    """Truncates the token weights that correct for a sampler in bf16 or in another process. null turns them off."""
 
 
 class GroupSettings(RolloutSettings):
@@ -31,11 +38,6 @@ class GroupSettings(RolloutSettings):
         return value
 
 
-class GenerationLayout(Settings):
-    reshard: bool = False
-    """Generate with each pipeline stage as a whole replica. It takes memory for a second copy of the weights."""
-
-
 class OnlineLoopSettings(LoopSettings):
     trt_llm: GenerationLayout = GenerationLayout()
 
@@ -47,8 +49,31 @@ class PenalisedLoopSettings(OnlineLoopSettings):
     """Penalise the size of the log-ratio, whatever its sign."""
 
 
+class RewardServer(Address):
+    name: str = "reward_model"
+    """The model's name on the server."""
+
+
+class RemoteRewardSettings(Settings):
+    reward_model: RewardServer = RewardServer()
+
+
+class ServersSettings(ClientSettings):
+    default_ports: bool = False
+    """Given no reward, look for servers on NeMo-Aligner's local ports. The scripts in `examples/nlp/gpt` set this."""
+
+
 class OnlineSettings(RunSettings):
     reward: RewardSettings = RewardSettings()
+    remote_rm: RemoteRewardSettings = RemoteRewardSettings()
+    remote: ServersSettings = ServersSettings()
+
+    def reward_server(self, has_reward: bool) -> tuple[str, str] | None:
+        """The address that NeMo-Aligner's keys give the reward, and the key."""
+        server = self.remote_rm.reward_model
+        if server.is_set or (self.remote.default_ports and not has_reward):
+            return f"{server.url(REWARD_PORT)}/{server.name}", "remote_rm.reward_model"
+        return None
 
     @property
     def loop(self) -> OnlineLoopSettings:

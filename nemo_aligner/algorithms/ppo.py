@@ -1,24 +1,27 @@
 """Proximal policy optimisation, with a critic and a per-token KL penalty."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from nemo_aligner.algorithms.attempts import Attempt, Group, flat, known_mean
-from nemo_aligner.algorithms.online import OnlineAlgorithm, Prompt, in_batches, update_on_each
+from nemo_aligner.algorithms.critic import Critic, LocalCritic, RemoteCritic
+from nemo_aligner.algorithms.online import OnlineAlgorithm, Prompt
 from nemo_aligner.algorithms.ppo_settings import PPOSettings
 from nemo_aligner.console import log
 from nemo_aligner.losses.advantages import generalised_advantages, normalise
 from nemo_aligner.losses.base import Metrics
-from nemo_aligner.losses.ppo import ClippedPolicyLoss, ClippedValueLoss, PolicySample, ValueSample, ValueScale
+from nemo_aligner.losses.policy_gradient import importance_weights
+from nemo_aligner.losses.ppo import ClippedPolicyLoss, PolicySample, ValueSample, ValueScale
 from nemo_aligner.models.lora import adapt
 from nemo_aligner.models.source import ModelSource
 from nemo_aligner.parallel.mesh import World
+from nemo_aligner.remote.endpoint import Endpoint
 from nemo_aligner.rewards.model import ModelReward
 from nemo_aligner.seeds import permutation
 from nemo_aligner.training.algorithm import Given, Report, Step
@@ -42,11 +45,13 @@ class PPO(OnlineAlgorithm[PPOSettings]):
         super().__init__(settings, world, given)
         critic, actor = settings.critic, settings.model.ppo
         self.prepare(critic.reward_standardization, critic.regression.attribute_weights, layout="critic")
-        source, self.value_scale = self._choose_critic()
-        self.critic_source = adapt(source, critic.peft, settings.model.seed, "critic")
-        critic.check(self.critic_source.spec, world.group.size, "critic")
         self.actor_loss = ClippedPolicyLoss(actor.ratio_eps, actor.entropy_bonus, self.needs.temperature)
-        self.critic_loss = ClippedValueLoss(critic.loss_clip_val, self.value_scale)
+        url = settings.critic_url(self.has_reward)
+        self.critic_server = url and Endpoint(url, "critic", "remote_critic_rm.critic", settings.remote)
+        if not self.critic_server:
+            source, self.value_scale = self._choose_critic()
+            self.critic_source = adapt(source, critic.peft, settings.model.seed, "critic")
+            critic.check(self.critic_source.spec, world.group.size, "critic")
 
     def _choose_critic(self) -> tuple[ModelSource, ValueScale]:
         """Our reward model, if it is the whole reward and can read the policy's ids. Else the policy."""
@@ -60,21 +65,40 @@ class PPO(OnlineAlgorithm[PPOSettings]):
         return self.source.with_new_head(1, self.settings.model.seed), ValueScale()
 
     def start(self, batch_sizes: Sequence[int]) -> None:
-        critic, ppo = self.settings.critic, self.settings.trainer.ppo
-        actor_updates = sum(map(self.updates_for, batch_sizes))
-        critic_sizes = [*[self.batch_size] * ppo.critic_warmup_steps, *batch_sizes]
-        critic_updates = sum(math.ceil(size / critic.global_batch_size) for size in critic_sizes)
-        self.start_policy(actor_updates, with_reference=ppo.initial_policy_kl_penalty > 0)
-        self.critic = self.add_engine("critic", self.critic_source, critic, critic_updates)
+        self.critic = self._start_critic(
+            [*[self.batch_size] * self.settings.trainer.ppo.critic_warmup_steps, *batch_sizes]
+        )
+        with_reference = self.settings.trainer.ppo.initial_policy_kl_penalty > 0
+        self.start_policy(sum(map(self.updates_for, batch_sizes)), with_reference)
+
+    def _start_critic(self, rollout_sizes: Sequence[int]) -> Critic:
+        if self.critic_server:
+            names, tokenizer = self.settings.remote_critic_rm.critic, self.encoder.tokenizer
+            return RemoteCritic(self.critic_server, names, self.world.group, tokenizer, self.sequence_length)
+        critic = self.settings.critic
+        updates = sum(math.ceil(size / critic.global_batch_size) for size in rollout_sizes)
+        return LocalCritic(self.add_engine("critic", self.critic_source, critic, updates), critic, self.value_scale)
+
+    def look_ahead(self, batches: Iterable[Sequence[Prompt]], saved: Mapping[str, Tensor]) -> None:
+        self.critic.restore(saved)
+
+    def before_save(self, run_folder: Path, step: int, kept: Sequence[int]) -> None:
+        self.critic.save(run_folder, step, kept)
+
+    def saved_tensors(self) -> dict[str, Tensor]:
+        return self.critic.saved_tensors()
 
     def step(self, step: Step[Prompt]) -> Report:
+        """A remote critic trains while the actor does, so `time_critic` is only the wait for it."""
         warmup = self.settings.trainer.ppo.critic_warmup_steps if step.number == 1 else 0
         for round_, prompts in enumerate([step.items, *islice(step.upcoming, warmup)]):
             experience = self._experience(prompts, step.number, round_)
             with self.timed("critic"):
-                batches = in_batches(experience.for_critic, self.settings.critic.global_batch_size)
-                critic = update_on_each(batches, partial(self.critic.update, loss=self.critic_loss))
-        actor = self.train_on(experience.shuffled, experience.for_actor, self.actor_loss)
+                trained = self.critic.train(experience.for_critic)
+            if round_ == warmup:
+                actor = self.train_on(experience.shuffled, experience.for_actor, self.actor_loss)
+            with self.timed("critic"):
+                critic = trained()
         metrics = {**actor, **{f"critic_{name}": value for name, value in critic.items()}, **experience.metrics}
         return self.report_step(experience.groups, metrics)
 
@@ -86,8 +110,7 @@ class PPO(OnlineAlgorithm[PPOSettings]):
         def without_gradients() -> None:
             self.add_logprobs(attempts, old=True)
             with self.timed("logprobs"):
-                outputs = self.critic.forward([each.sample for each in attempts])
-            values.update(zip(attempts, outputs.split(self.value_scale(outputs.values)), strict=True))
+                values.update(zip(attempts, self.critic.values([each.sample for each in attempts]), strict=True))
 
         self.score(groups, meanwhile=without_gradients)
         rewards = {each: each.reward for each in attempts if each.reward is not None}
@@ -108,6 +131,10 @@ class PPO(OnlineAlgorithm[PPOSettings]):
             metrics["sequence_kl"] = known_mean(each.sum().item() for each in log_ratios.values())
         if ppo.normalize_advantages and advantages:
             advantages = dict(zip(advantages, normalise(list(advantages.values())), strict=True))
+        for each in advantages:
+            assert each.old_logprobs is not None
+            weights = importance_weights(each.old_logprobs, each.completion.logprobs, self.importance_cap)
+            advantages[each] = advantages[each] * weights
 
         shuffled = [attempts[i] for i in permutation(len(attempts), self.settings.model.seed, "order", step, round_)]
         for_actor = [

@@ -3,8 +3,9 @@
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from nemo_aligner.algorithms.online_settings import OnlineSettings, PenalisedLoopSettings, RolloutSettings
-from nemo_aligner.config.settings import Proportion
+from nemo_aligner.config.settings import Proportion, Settings
 from nemo_aligner.engine.settings import EngineSettings
+from nemo_aligner.remote.settings import CRITIC_PORT, REWARD_PORT, Address
 from nemo_aligner.rewards.base import MergeSettings, Standardization
 from nemo_aligner.training.settings import ModelSettings, TrainerSettings
 
@@ -44,11 +45,46 @@ class CriticSettings(EngineSettings):
     regression: MergeSettings = MergeSettings()
 
 
+class CriticModelNames(Settings):
+    train: str = "critic_train"
+    """On the server."""
+    infer: str = "critic_infer"
+    """On the server."""
+    save: str = "critic_save"
+    """On the server."""
+
+
+class CriticServer(Address):
+    name: CriticModelNames = CriticModelNames()
+
+
+class RemoteCriticSettings(Settings):
+    critic: CriticServer = CriticServer()
+    combine_rm_and_critic_server: bool = True
+    """Given no other reward, ask the critic's server for it. With false, ask a reward server."""
+
+
 class PPOSettings(OnlineSettings):
     section = "ppo"
     base_config = "gpt_ppo_actor"
-    aliases = ((r"model\.(reward_standardization\.\w+)", r"critic.\1"),)
+    aliases = (
+        (r"model\.(reward_standardization\.\w+)", r"critic.\1"),
+        (r"remote_critic_rm\.(reward_model\.\w+)", r"remote_rm.\1"),
+    )
 
     trainer: PPOTrainerSettings = PPOTrainerSettings()
     model: PPOModelSettings = PPOModelSettings()
     critic: CriticSettings = CriticSettings()
+    remote_critic_rm: RemoteCriticSettings = RemoteCriticSettings()
+
+    def critic_url(self, has_reward: bool) -> str | None:
+        server = self.remote_critic_rm.critic
+        return server.url(CRITIC_PORT) if server.is_set or (self.remote.default_ports and not has_reward) else None
+
+    def reward_server(self, has_reward: bool) -> tuple[str, str] | None:
+        own, critic = self.remote_rm.reward_model, self.critic_url(has_reward)
+        if not (own.is_set or (critic and not has_reward)):
+            return None
+        if critic and not own.is_set and self.remote_critic_rm.combine_rm_and_critic_server:
+            return f"{critic}/{own.name}", "remote_critic_rm.critic"
+        return f"{own.url(REWARD_PORT)}/{own.name}", "remote_critic_rm.reward_model"

@@ -40,7 +40,7 @@ class Reinforce(OnlineAlgorithm[ReinforceSettings]):
         self.prepare()
         self.group_size = settings.model.reinforce.num_rollouts_per_prompt
         self.penalty = settings.trainer.reinforce.initial_policy_kl_penalty
-        self.loss = WeightedLogprobLoss(self.needs.temperature)
+        self.loss = WeightedLogprobLoss(self.needs.temperature, importance_cap=self.importance_cap)
 
     def start(self, batch_sizes: Sequence[int]) -> None:
         updates = sum(self.updates_for(size * self.group_size) for size in batch_sizes)
@@ -49,7 +49,8 @@ class Reinforce(OnlineAlgorithm[ReinforceSettings]):
     def step(self, step: Step[Prompt]) -> Report:
         groups = self.roll_out(step.items, "rollout", step.number, each=self.group_size)
         attempts = flat(groups)
-        self.score(groups, meanwhile=lambda: self.add_logprobs(attempts, old=self.penalty > 0))
+        old = self.penalty > 0 or (self.importance_cap is not None and self.updates_for(len(attempts)) > 1)
+        self.score(groups, meanwhile=lambda: self.add_logprobs(attempts, old))
         for group in groups:
             assign(group, leave_one_out([self._penalised(each) if each.counts else None for each in group]))
         metrics = self.train_on(attempts, [each.to_train() for each in attempts], self.loss)

@@ -74,8 +74,8 @@ def _run(options: argparse.Namespace) -> None:
 
 
 def tool(path: str) -> Any:
-    module, _, name = path.partition(".")
-    return getattr(importlib.import_module(f"nemo_aligner.inference.{module}"), name)
+    module, _, name = path.rpartition(".")
+    return getattr(importlib.import_module(f"nemo_aligner.{module}"), name)
 
 
 def _headline(metrics: dict[str, float]) -> dict[str, float]:

@@ -20,7 +20,7 @@ class Command(NamedTuple):
     trainer: str | None = None
     """Its name in the public API."""
     tool: str | None = None
-    """Or else its module in `nemo_aligner.inference`, and its name there."""
+    """Or else where in the package it is, as `module.name`."""
 
 
 FLAGS = {
@@ -29,19 +29,24 @@ FLAGS = {
     "--val": Flag("model.data.data_prefix.validation", "FILE", "validation rows"),
     "--out": Flag("exp_manager.explicit_log_dir", "DIR", "the run's folder; repeating the command resumes the run"),
     "--devices": Flag("trainer.devices", "N", "local ranks to start, on GPUs or else on the CPU"),
-    "--reward": Flag("reward.source", "SPEC", "a reward model, a Transformers classifier, file.py:function or math"),
+    "--reward": Flag(
+        "reward.source", "SPEC", "a reward model or classifier, file.py:function, http://host:port or math"
+    ),
     "--expert": Flag("model.chord.expert_file", "FILE", "SFT rows, with an expert's answers"),
     "--teacher": Flag("teacher.restore_from_path", "NAME_OR_DIR", "the teacher, unless the rows hold its logits"),
     "--input": Flag("input_path", "FILE", "rows, as JSON Lines or a JSON array"),
     "--output": Flag("output_path", "FILE", "where the lines go; by default, to standard output"),
     "--attributes": Flag("model.inference.attributes", "LABEL", "SteerLM values, such as helpfulness:4,verbosity:0"),
     "--base": Flag("steerlm2.base_model", "NAME_OR_DIR", "the unconditioned model; by default, --model"),
+    "--host": Flag("inference.host", "ADDRESS", "where to listen; any but the default, 127.0.0.1, needs a token"),
+    "--port": Flag("inference.port", "N", "by default, 5555 for a reward model, 5556 for a critic, 8000 to generate"),
 }
 
 _TRAINING = ("--model", "--train", "--val", "--out", "--devices")
 _ONLINE = (*_TRAINING, "--reward")
 _FILES = ("--input", "--output")
 _INFERENCE = ("--model", *_FILES, "--devices")
+_SERVING = ("--model", "--host", "--port", "--devices")
 COMMANDS = {
     "sft": Command("fine-tune on answers", _TRAINING, "SFTTrainer"),
     "rm": Command("train a reward model on preferences or labels", _TRAINING, "RewardModelTrainer"),
@@ -58,19 +63,30 @@ COMMANDS = {
     "generate": Command(
         "print a JSON line per row, with its prompt and response",
         (*_INFERENCE, "--attributes"),
-        tool="generation.GENERATE",
+        tool="inference.generation.GENERATE",
     ),
     "score": Command(
-        "print a JSON line per row, with the reward that --model gives it", _INFERENCE, tool="scoring.SCORE"
+        "print a JSON line per row, with the reward that --model gives it", _INFERENCE, tool="inference.scoring.SCORE"
     ),
-    "topk": Command("write a teacher's likeliest tokens, as rows for `distill`", _INFERENCE, tool="topk.TOPK"),
-    "steerlm regression": Command("turn ratings into rows for `rm`", _FILES, tool="steerlm.REGRESSION"),
-    "steerlm chat": Command("turn ratings into labelled dialogues for `sft`", _FILES, tool="steerlm.CHAT"),
-    "steerlm annotate": Command("label dialogues with an attribute model", _INFERENCE, tool="steerlm.ANNOTATE"),
+    "topk": Command(
+        "write a teacher's likeliest tokens, as rows for `distill`", _INFERENCE, tool="inference.topk.TOPK"
+    ),
+    "serve reward": Command("serve a reward model on Triton", _SERVING, tool="serve.reward.RewardService"),
+    "serve critic": Command(
+        "serve PPO's critic on Triton, with its reward model", (*_SERVING, "--out"), tool="serve.critic.CriticService"
+    ),
+    "serve generate": Command(
+        "serve OpenAI-style completions, chat and rollouts", _SERVING, tool="serve.generation.GenerationService"
+    ),
+    "steerlm regression": Command("turn ratings into rows for `rm`", _FILES, tool="inference.steerlm.REGRESSION"),
+    "steerlm chat": Command("turn ratings into labelled dialogues for `sft`", _FILES, tool="inference.steerlm.CHAT"),
+    "steerlm annotate": Command(
+        "label dialogues with an attribute model", _INFERENCE, tool="inference.steerlm.ANNOTATE"
+    ),
     "steerlm sample": Command(
         "sample and score responses, as rows for `steerlm2`",
         (*_INFERENCE, "--reward", "--base", "--attributes"),
-        tool="steerlm2.SAMPLE",
+        tool="inference.steerlm2.SAMPLE",
     ),
 }
 

@@ -39,6 +39,7 @@ _NO_EFFECT = (
     r"critic\.(seed|encoder_seq_length|reward_model_type|regression\.(num_attributes|merge_attributes))",
     r"(model|model\.\w+|critic)\.(offload_adam_states|combine_rm_and_critic_server)",
     r"model\.\w+\.val_rollout_micro_batch_size|model\.reinforce\.(entropy_bonus|ratio_eps)",
+    r"remote_(critic_)?rm\.pad_to_length|(inference|trainer\.ppo)\.strip_sequence_length_to_multiple",
     r"trainer\.(rs|reinforce)\.inference_micro_batch_size",
     r"(model|critic)\.optim\.(bucket_cap_mb|overlap_grad_sync|contiguous_grad_buffer)",
     r"model\.\w+\.sampling_params\.(all_probs|compute_logprob)",
@@ -65,8 +66,6 @@ _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     r"model\.data\.sample": ((False,), "set trainer.max_steps; the data repeats until it is reached"),
     r"model\.data\.apply_ftfy": ((False,), "repair the text before training"),
     r"(model\.data\.\w+_ds|data\.data)\.add_sep": ((False,), "put the separator in model.data.prompt_template"),
-    r"trainer\.\w+\.trt_llm\.enable": ((False,), "TensorRT-LLM is not supported yet; the built-in engine generates"),
-    r"remote_(critic_)?rm\..+": ((), "servers are not supported yet; give the reward model with --reward"),
     r".*\.save_nemo_on_train_end": ((False,), ".nemo export is not supported yet; model/ holds the result"),
 }
 

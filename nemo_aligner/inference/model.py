@@ -5,6 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from nemo_aligner.config.settings import CommandSettings
 from nemo_aligner.data.answers import Answers
 from nemo_aligner.data.dataset import LengthRule
 from nemo_aligner.data.encoder import Encoder
@@ -14,7 +15,7 @@ from nemo_aligner.inference.tool import InferenceModelSettings, InferenceSetting
 from nemo_aligner.models.hub import ModelFiles
 from nemo_aligner.models.source import ModelSource
 from nemo_aligner.parallel.mesh import World
-from nemo_aligner.training.settings import default_chat_tokens
+from nemo_aligner.training.settings import LaunchSettings, StartModel, default_chat_tokens
 
 
 class LanguageModelSettings(InferenceModelSettings):
@@ -22,14 +23,20 @@ class LanguageModelSettings(InferenceModelSettings):
     """Most tokens in a prompt and its response. The model's own limit caps it."""
 
 
-class LanguageSettings(InferenceSettings):
+class RunsLanguageModel(CommandSettings):
+    pretrained_checkpoint: StartModel = StartModel()
+    trainer: LaunchSettings = LaunchSettings()
+    model: LanguageModelSettings = LanguageModelSettings()
+
+
+class LanguageSettings(RunsLanguageModel, InferenceSettings):
     model: LanguageModelSettings = LanguageModelSettings()
 
 
 class LanguageModel:
     """No weights load until `engine` is used, so that the rows can be checked first."""
 
-    def __init__(self, settings: LanguageSettings, world: World, name: str | None = None) -> None:
+    def __init__(self, settings: RunsLanguageModel, world: World, name: str | None = None) -> None:
         self.settings, self.world, model = settings, world, settings.model
         files = ModelFiles(name or settings.pretrained_checkpoint.required())
         self.source = ModelSource.language_model(files)

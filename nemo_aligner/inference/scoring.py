@@ -8,9 +8,12 @@ from nemo_aligner.engine.create import compute_dtype
 from nemo_aligner.inference.tool import InferenceModelSettings, InferenceSettings, Inputs, Line, Overrides, Tool, chunks
 from nemo_aligner.losses.reward import merge
 from nemo_aligner.parallel.mesh import World
+from nemo_aligner.remote.endpoint import Endpoint
+from nemo_aligner.remote.settings import ClientSettings
 from nemo_aligner.rewards.base import ClassifierSettings, MergeSettings, Response, RewardSettings, Standardization
 from nemo_aligner.rewards.combined import Rewards
 from nemo_aligner.rewards.model import ModelReward
+from nemo_aligner.rewards.remote import RemoteReward
 from nemo_aligner.rewards.resolve import open_rewards
 from nemo_aligner.training.trainer import PathLike
 
@@ -23,6 +26,7 @@ class ScoreModelSettings(InferenceModelSettings):
 class ScoreSettings(InferenceSettings):
     model: ScoreModelSettings = ScoreModelSettings()
     reward: ClassifierSettings = ClassifierSettings()
+    remote: ClientSettings = ClientSettings()
 
 
 def _lines(settings: ScoreSettings, rows: list[Row], world: World) -> Iterator[Line]:
@@ -34,6 +38,7 @@ def _lines(settings: ScoreSettings, rows: list[Row], world: World) -> Iterator[L
         RewardSettings(**dict(settings.reward)),
         model.reward_standardization,
         model.regression.attribute_weights,
+        lambda url, weights: RemoteReward(Endpoint(url, "reward", "--model", settings.remote), weights),
     )
     if isinstance(reward := rewards.members[0], ModelReward):
         model.check(reward.source.spec, world.group.size)
@@ -51,7 +56,7 @@ def _lines(settings: ScoreSettings, rows: list[Row], world: World) -> Iterator[L
 
 def _scores(rewards: Rewards, responses: list[Response], standardization: Standardization) -> list[Line]:
     mean, std = standardization.mean_and_std()
-    if isinstance(reward := rewards.members[0], ModelReward) and len(reward.attribute_weights) > 1:
+    if isinstance(reward := rewards.members[0], ModelReward | RemoteReward) and len(reward.attribute_weights) > 1:
         attributes = reward.attributes(responses)
         merged = zip(merge(attributes, reward.attribute_weights).tolist(), attributes.tolist(), strict=True)
         return [{"reward": (score - mean) / std, "attributes": each} for score, each in merged]

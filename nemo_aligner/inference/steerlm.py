@@ -21,25 +21,43 @@ from nemo_aligner.errors import InputError
 from nemo_aligner.inference.tool import InferenceSettings, Line, Tool, ToolSettings, chunks
 from nemo_aligner.models.hub import ModelFiles
 from nemo_aligner.parallel.mesh import World
+from nemo_aligner.remote.endpoint import Endpoint
+from nemo_aligner.remote.settings import ClientSettings
 from nemo_aligner.rewards.base import Response
 from nemo_aligner.rewards.model import CARD_KEY, ModelReward
+from nemo_aligner.rewards.remote import RemoteReward, is_url
 
 _MISSING = -100
 
 
+class AnnotateSettings(InferenceSettings):
+    remote: ClientSettings = ClientSettings()
+
+
 class AttributeModel:
-    def __init__(self, name: str, settings: InferenceSettings, world: World) -> None:
-        files = ModelFiles(name)
-        if CARD_KEY not in files.raw_config or len(files.raw_config.get("id2label", ())) != len(ATTRIBUTES):
-            raise InputError(
-                f"{name} does not rate SteerLM's {len(ATTRIBUTES)} attributes. Train one that does with "
-                "`nemo-aligner rm`, on the rows of `nemo-aligner steerlm regression`"
-            )
-        self._reward, self._settings, self._world = ModelReward(files), settings, world
-        settings.model.check(self._reward.source.spec, world.group.size)
-        self.names = [
-            name for index, name in enumerate(ATTRIBUTES) if index not in self._reward.card.untrained_attributes
-        ]
+    """A model's folder or hub name, or the address of a server that does not merge its attributes."""
+
+    def __init__(self, name: str, flag: str, settings: AnnotateSettings, world: World) -> None:
+        self._settings, self._world = settings, world
+        self._reward: ModelReward | RemoteReward
+        wrong = InputError(
+            f"{name} does not rate SteerLM's {len(ATTRIBUTES)} attributes. Train one that does with `nemo-aligner rm`, "
+            "on the rows of `nemo-aligner steerlm regression`; if you serve it, leave merge_attributes off"
+        )
+        if is_url(name):
+            self._reward = RemoteReward(Endpoint(name, "reward", flag, settings.remote))
+            self._reward.meet(world)
+            untrained = self._reward.info.get("untrained_attributes", ())
+            attributes = self._reward.attributes([_as_response(Row({}, name), "a")]).shape[1]
+        else:
+            if CARD_KEY not in (files := ModelFiles(name)).raw_config:
+                raise wrong
+            self._reward = ModelReward(files)
+            settings.model.check(self._reward.source.spec, world.group.size)
+            untrained, attributes = self._reward.card.untrained_attributes, self._reward.source.spec.scalars
+        if attributes != len(ATTRIBUTES):
+            raise wrong
+        self.names = [name for index, name in enumerate(ATTRIBUTES) if index not in untrained]
 
     def start(self) -> None:
         dtype = compute_dtype(self._settings.trainer.precision, self._world.device)
@@ -47,9 +65,13 @@ class AttributeModel:
 
     def rate(self, turns: Sequence[tuple[Row, NemoChat, int]]) -> list[dict[str, float]]:
         """Each turn's predicted values, within the scale, of the attributes that the model was trained on."""
-        texts = [Response(Record(row, "text", text_to_rate(chat, turn), whole=True), None) for row, chat, turn in turns]
+        texts = [_as_response(row, text_to_rate(chat, turn)) for row, chat, turn in turns]
         ratings = self._reward.attributes(texts).clamp(VALUES[0], VALUES[-1]).tolist() if texts else []
         return [{name: rating[ATTRIBUTES.index(name)] for name in self.names} for rating in ratings]
+
+
+def _as_response(row: Row, text: str) -> Response:
+    return Response(Record(row, "text", text, whole=True), None)
 
 
 def _chats(settings: ToolSettings, rows: list[Row]) -> list[tuple[Row, NemoChat]]:
@@ -94,8 +116,9 @@ def _regression_lines(settings: ToolSettings, rows: list[Row], world: World) -> 
     return iter(lines)
 
 
-def _annotated_lines(settings: InferenceSettings, rows: list[Row], world: World) -> Iterator[Line]:
-    model, chats = AttributeModel(settings.pretrained_checkpoint.required(), settings, world), _chats(settings, rows)
+def _annotated_lines(settings: AnnotateSettings, rows: list[Row], world: World) -> Iterator[Line]:
+    chats = _chats(settings, rows)
+    model = AttributeModel(settings.pretrained_checkpoint.required(), "--model", settings, world)
     model.start()
     for chunk in chunks(chats, 64):
         wanted = [
@@ -127,4 +150,4 @@ def _not_yet_annotated(settings: InferenceSettings, rows: list[Row], written: li
 
 CHAT = Tool(ToolSettings, _chat_lines)
 REGRESSION = Tool(ToolSettings, _regression_lines)
-ANNOTATE = Tool(InferenceSettings, _annotated_lines, _not_yet_annotated)
+ANNOTATE = Tool(AnnotateSettings, _annotated_lines, _not_yet_annotated)

@@ -16,7 +16,7 @@ from nemo_aligner.data.records import Record, Row, as_messages
 from nemo_aligner.errors import InputError
 from nemo_aligner.inference.generation import GenerateSettings
 from nemo_aligner.inference.model import LanguageModel
-from nemo_aligner.inference.steerlm import AttributeModel
+from nemo_aligner.inference.steerlm import AnnotateSettings, AttributeModel
 from nemo_aligner.inference.tool import Line, Tool, chunks
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.rollout.responder import Responder
@@ -36,10 +36,10 @@ class CandidateSettings(Settings):
 
 class AttributeModelName(Settings):
     source: str | None = None
-    """`--reward`: the attribute model."""
+    """`--reward`: the attribute model, or the address of its server."""
 
 
-class SampleSettings(GenerateSettings):
+class SampleSettings(GenerateSettings, AnnotateSettings):
     steerlm2: CandidateSettings = CandidateSettings()
     reward: AttributeModelName = AttributeModelName()
 
@@ -64,7 +64,7 @@ class _Sampling:
             log.warning("with these sampling_params, log Q is not the probability that an answer was sampled with")
         self.policy, base = LanguageModel(settings, world), settings.steerlm2.base_model
         self.base = LanguageModel(settings, world, base) if base else self.policy
-        self.rater = AttributeModel(settings.reward.source, settings, world)
+        self.rater = AttributeModel(settings.reward.source, "--reward", settings, world)
         length = min(self.policy.sequence_length, self.base.sequence_length)
         reserved = min(self.generation.max_new_tokens(length), length - 1)
         data = settings.model.data  # a cut prompt would not be the one in the row

@@ -1,6 +1,6 @@
 """Policy-gradient losses in which a whole response has one advantage."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -30,15 +30,29 @@ def clipped_surrogate(ratio: Tensor, advantages: Tensor, below: float, above: fl
     return torch.maximum(-advantages * ratio, -advantages * clamped), clamped
 
 
+def importance_weights(logprobs: Tensor, sampler_logprobs: Tensor, cap: float | None) -> Tensor:
+    """What makes tokens from the sampler stand for the trainer's own. Without a `cap`, they are all 1."""
+    return torch.ones_like(logprobs) if cap is None else (logprobs.detach() - sampler_logprobs).exp().clamp(max=cap)
+
+
+@dataclass
 class _RolloutLoss(Loss[RolloutSample]):
     temperature: float
+    importance_cap: float | None = field(default=None, kw_only=True)
 
     @property
     def needs(self) -> Needs:
         return Needs(self.temperature, entropy=True)
 
+    def _old(self, outputs: Outputs[RolloutSample]) -> Tensor:
+        has_none = outputs.samples[0].old_logprobs is None
+        return outputs.values.detach() if has_none else outputs.per_target(lambda sample: sample.old_logprobs)
+
     def _advantages(self, outputs: Outputs[RolloutSample]) -> Tensor:
-        return outputs.per_target(lambda sample: torch.full((len(sample.sources),), sample.advantage))
+        """Of each token, with its importance weight."""
+        sampled = outputs.per_target(lambda sample: sample.sampler_logprobs)
+        advantages = outputs.per_target(lambda sample: torch.full((len(sample.sources),), sample.advantage))
+        return advantages * importance_weights(self._old(outputs), sampled, self.importance_cap)
 
     def _health(self, outputs: Outputs[RolloutSample]) -> Terms:
         """The gap and the KL from the sampler are rounding only while the weights are those that sampled."""
@@ -51,11 +65,8 @@ class _RolloutLoss(Loss[RolloutSample]):
         }
 
 
-@dataclass
 class WeightedLogprobLoss(_RolloutLoss):
     """REINFORCE's loss. With advantages of 1 it is fine-tuning on the responses."""
-
-    temperature: float
 
     def __call__(self, outputs: Outputs[RolloutSample]) -> Terms:
         return {"loss": Mean(-outputs.values * self._advantages(outputs), "tokens", weight=1), **self._health(outputs)}
@@ -63,16 +74,14 @@ class WeightedLogprobLoss(_RolloutLoss):
 
 @dataclass
 class GRPOLoss(_RolloutLoss):
-    temperature: float
     below: float
     above: float
     kl_penalty: float = 0.0
     per_sequence: bool = False
 
     def __call__(self, outputs: Outputs[RolloutSample]) -> Terms:
-        logprobs, first = outputs.values, outputs.samples[0]
-        old = logprobs.detach() if first.old_logprobs is None else outputs.per_target(lambda each: each.old_logprobs)
-        ratio, advantages = (logprobs - old).exp(), self._advantages(outputs)
+        logprobs = outputs.values
+        ratio, advantages = (logprobs - self._old(outputs)).exp(), self._advantages(outputs)
         losses, clamped = clipped_surrogate(ratio, advantages, self.below, self.above)
         terms: dict[str, Mean | Peak] = {
             **self._health(outputs),

@@ -1,11 +1,14 @@
 """A set of ranks and its collectives. A group of one rank needs no `torch.distributed` at all."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from nemo_aligner.errors import AlignerError
 
 T = TypeVar("T")
 
@@ -78,7 +81,23 @@ class Group:
 
     def from_first(self, value: T) -> T:
         """The first rank's `value`, on every rank. The others wait for it."""
-        return self.gather_objects(value)[0]
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, self.members[0], group=self.handle)
+        return values[0]
+
+    def first_does(self, work: Callable[[], T]) -> T:
+        """The first rank calls `work`. All get its result, or raise its `AlignerError`."""
+        result: Any = None
+        failure = None
+        try:
+            result = work() if self.is_first else None
+        except AlignerError as error:
+            failure = error
+        result, failure = self.from_first((result, failure))
+        if failure:
+            raise failure
+        return result
 
     def exchange(self, peer: int, send: Tensor | None = None, receive: Tensor | None = None) -> None:
         """Send to and receive from `peer` as one operation, which cannot deadlock against its mirror image."""

@@ -7,10 +7,14 @@ from pathlib import Path
 
 import torch
 from pydantic import PositiveFloat, PositiveInt, model_validator
+from torch import Tensor
 
+from nemo_aligner.batch.sample import Ints
 from nemo_aligner.config.settings import Settings
+from nemo_aligner.data.encoder import Encoder
 from nemo_aligner.data.records import Answer, Record
 from nemo_aligner.engine.settings import LayoutSettings
+from nemo_aligner.losses.reward import merge
 from nemo_aligner.models.hub import ModelFiles
 from nemo_aligner.parallel.mesh import World
 
@@ -51,7 +55,8 @@ class Standardization(Settings):
 
 class RewardSettings(ClassifierSettings):
     source: str | list[str] | None = None
-    """`--reward`: a reward model or stock classifier (folder or hub name), `file.py:function` or `math`; or a list."""
+    """`--reward`: a reward model or stock classifier (folder or hub name), `file.py:function`, `http://host:port` or
+    `math`; or a list."""
     weights: list[float] | None = None
     """One for each reward of a list. Unset: 1 each. At 0, a reward is only logged."""
     timeout: PositiveFloat = 300.0
@@ -102,3 +107,26 @@ class Reward(ABC):
     @abstractmethod
     def submit(self, responses: Sequence[Response]) -> PendingScores:
         """Collective, as is calling the result for the scores. A caller does its other work in between."""
+
+
+class TokenReward(Reward):
+    """A model that scores token ids, and so can be served."""
+
+    encoder: Encoder
+    attribute_weights: list[float]
+    vocab_size: int
+    max_length: int
+
+    @abstractmethod
+    def encode(self, response: Response) -> Ints:
+        """The last `max_length` of the ids that it reads."""
+
+    @abstractmethod
+    def rate(self, rows: Sequence[Ints]) -> Tensor:
+        """Collective. `[rows, attributes]`, unmerged."""
+
+    def attributes(self, responses: Sequence[Response]) -> Tensor:
+        return self.rate([self.encode(response) for response in responses])
+
+    def submit(self, responses: Sequence[Response]) -> PendingScores:
+        return lambda: merge(self.attributes(responses), self.attribute_weights).tolist()

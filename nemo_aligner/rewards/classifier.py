@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 import torch
 import transformers
+from torch import Tensor
 
+from nemo_aligner.batch.sample import Ints, ints
 from nemo_aligner.console import log
 from nemo_aligner.data.encoder import Encoder
 from nemo_aligner.data.records import NemoChat, as_messages
@@ -13,10 +15,10 @@ from nemo_aligner.engine.settings import LayoutSettings
 from nemo_aligner.errors import InputError
 from nemo_aligner.models.hub import ModelFiles
 from nemo_aligner.parallel.mesh import World
-from nemo_aligner.rewards.base import ClassifierSettings, PendingScores, Response, Reward, Score, short_name
+from nemo_aligner.rewards.base import ClassifierSettings, Response, TokenReward, short_name
 
 
-class ClassifierReward(Reward):
+class ClassifierReward(TokenReward):
     """Every rank holds a copy, and scores its share of the responses."""
 
     def __init__(self, files: ModelFiles, settings: ClassifierSettings) -> None:
@@ -30,7 +32,9 @@ class ClassifierReward(Reward):
                 raise InputError(f"set reward.label to one of the labels of {files.name}: {', '.join(labels)}")
         else:
             self.weights = [-1.0, 1.0][-len(labels) :]
-        self.limit = min(self.tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or 1 << 30)
+        self.attribute_weights, self.vocab_size = [1.0], config.get_text_config().vocab_size
+        positions = getattr(config, "max_position_embeddings", None) or 1 << 30
+        self.max_length = min(self.tokenizer.model_max_length, positions)
         self.tokenizer.truncation_side = "left"  # a long prompt must not push the response out
         self.tokenizer.padding_side = "right"
         if self.tokenizer.pad_token_id is None or self.tokenizer.pad_token_id != getattr(config, "pad_token_id", None):
@@ -48,24 +52,21 @@ class ClassifierReward(Reward):
             raise InputError(f"the weights of {self.files.name} lack {', '.join(sorted(report['missing_keys']))}")
         self.model = model.to(world.device).eval()
 
-    def submit(self, responses: Sequence[Response]) -> PendingScores:
-        def scores() -> list[Score]:
-            own = [self._encode(responses[index]) for index in self.world.group.share(len(responses))]
-            order = sorted(range(len(own)), key=lambda index: len(own[index]))
-            found: dict[int, float] = {}
-            for first in range(0, len(order), self.batch_size):
-                batch = order[first : first + self.batch_size]
-                found.update(zip(batch, self._score([own[index] for index in batch]), strict=True))
-            shares = self.world.group.gather_objects([found[index] for index in range(len(own))])
-            return [score for share in shares for score in share]
+    def rate(self, rows: Sequence[Ints]) -> Tensor:
+        own = [rows[index].tolist() for index in self.world.group.share(len(rows))]
+        order = sorted(range(len(own)), key=lambda index: len(own[index]))
+        found: dict[int, float] = {}
+        for first in range(0, len(order), self.batch_size):
+            batch = order[first : first + self.batch_size]
+            found.update(zip(batch, self._score([own[index] for index in batch]), strict=True))
+        shares = self.world.group.gather_objects([found[index] for index in range(len(own))])
+        return torch.tensor([[score] for share in shares for score in share])
 
-        return scores
-
-    def _encode(self, response: Response) -> list[int]:
+    def encode(self, response: Response) -> Ints:
         record = response.record
         messages = self.encoder.dialogue(record, response.text)
         if messages and self.tokenizer.chat_template:
-            ids = self.encoder.scored(record, response.text)[-self.limit :]
+            ids = self.encoder.scored(record, response.text)[-self.max_length :]
         else:
             if isinstance(record.prompt, NemoChat):
                 turns = record.prompt.turns
@@ -73,13 +74,15 @@ class ClassifierReward(Reward):
                 messages = [{"content": turn.text} for turn in turns[: -1 if replaced else None]]
                 messages += as_messages(response.text, "assistant")
             parts = [message["content"] for message in messages or ()] or [f"{record.prompt}{response.text or ''}"]
-            ids = self.tokenizer.encode("\n\n".join(parts), truncation=True, max_length=self.limit)
-        if len(ids) == self.limit and not self._has_cut:
+            ids = self.tokenizer.encode("\n\n".join(parts), truncation=True, max_length=self.max_length)
+        if len(ids) == self.max_length and not self._has_cut:
             log.warning(
-                "%s reads the last %d tokens of longer texts: %s", self.files.name, self.limit, record.row.where
+                "%s reads the last %d tokens of longer texts: %s", self.files.name, self.max_length, record.row.where
             )
             self._has_cut = True
-        return ids
+        if not ids:
+            raise record.row.error("there is no text to score")
+        return ints(ids)
 
     @torch.no_grad()
     def _score(self, batch: list[list[int]]) -> list[float]:

@@ -16,11 +16,10 @@ from nemo_aligner.data.settings import TextSettings
 from nemo_aligner.engine.create import create_engine
 from nemo_aligner.engine.settings import LayoutSettings
 from nemo_aligner.errors import InputError
-from nemo_aligner.losses.reward import merge
 from nemo_aligner.models.hub import ModelFiles
 from nemo_aligner.models.source import ModelSource
 from nemo_aligner.parallel.mesh import World
-from nemo_aligner.rewards.base import PendingScores, Response, Reward, short_name
+from nemo_aligner.rewards.base import Response, TokenReward, short_name
 
 CARD_KEY = "nemo_aligner"
 
@@ -53,7 +52,7 @@ def choose_pad_token(encoder: Encoder) -> str:
     raise InputError("the tokenizer has no token that could serve as padding")
 
 
-class ModelReward(Reward):
+class ModelReward(TokenReward):
     def __init__(self, files: ModelFiles, attribute_weights: Sequence[float] | None = None) -> None:
         self.name, self.source = short_name(files), ModelSource.open(files)
         self.card = validate(RewardCard, files.raw_config[CARD_KEY])
@@ -64,29 +63,26 @@ class ModelReward(Reward):
                 f"regression.attribute_weights has {len(self.attribute_weights)} entries, but {files.name} "
                 f"scores {self.source.spec.scalars} attributes"
             )
+        self.vocab_size, self.max_length = self.source.spec.vocab_size, self.source.spec.max_positions
         self._has_cut = False
 
     def start(self, world: World, layout: LayoutSettings, dtype: torch.dtype) -> None:
         self.engine = create_engine(self.source, layout, world, dtype)
 
-    def attributes(self, responses: Sequence[Response]) -> Tensor:
-        """`[responses, attributes]`, unmerged."""
-        outputs = self.engine.forward([self._sample(response) for response in responses])
+    def rate(self, rows: Sequence[Ints]) -> Tensor:
+        pooled = self.card.use_avg_pool
+        outputs = self.engine.forward([Sample(tokens=row, sources=pooled_positions(row, pooled)) for row in rows])
         return outputs.sample_means(outputs.values)
 
-    def submit(self, responses: Sequence[Response]) -> PendingScores:
-        return lambda: merge(self.attributes(responses), self.attribute_weights).tolist()
-
-    def _sample(self, response: Response) -> Sample:
-        record, spec = response.record, self.source.spec
+    def encode(self, response: Response) -> Ints:
+        record = response.record
         ids = self.encoder.scored(record, response.text)
         if not ids:
             raise record.row.error("there is no text to score")
-        check_vocabulary(record, ids, spec.vocab_size)
-        if len(ids) > spec.max_positions and not self._has_cut:
+        check_vocabulary(record, ids, self.vocab_size)
+        if len(ids) > self.max_length and not self._has_cut:
             log.warning(
-                "the reward model reads the last %d tokens of longer texts: %s", spec.max_positions, record.row.where
+                "the reward model reads the last %d tokens of longer texts: %s", self.max_length, record.row.where
             )
             self._has_cut = True
-        tokens = ints(ids[-spec.max_positions :])
-        return Sample(tokens=tokens, sources=pooled_positions(tokens, self.card.use_avg_pool))
+        return ints(ids[-self.max_length :])

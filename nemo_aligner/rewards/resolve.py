@@ -1,20 +1,21 @@
 """From `--reward` to a reward."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
 
 from nemo_aligner.config.imports import load_callable, names_code
 from nemo_aligner.errors import InputError
 from nemo_aligner.models.hub import ModelFiles
-from nemo_aligner.rewards.base import Reward, RewardSettings, Standardization
+from nemo_aligner.rewards.base import ClassifierSettings, Reward, RewardSettings, Standardization, TokenReward
 from nemo_aligner.rewards.classifier import ClassifierReward
 from nemo_aligner.rewards.combined import Rewards
 from nemo_aligner.rewards.function import FunctionReward, RewardFunction
 from nemo_aligner.rewards.math_answer import MathReward
 from nemo_aligner.rewards.model import CARD_KEY, ModelReward
+from nemo_aligner.rewards.remote import is_url
 
-_FORMS = "a reward model, a Transformers classifier, file.py:function or math"
+_FORMS = "a reward model, a Transformers classifier, file.py:function, http://host:port or math"
 
 
 def open_rewards(
@@ -22,17 +23,26 @@ def open_rewards(
     settings: RewardSettings,
     standardization: Standardization,
     attribute_weights: Sequence[float] | None,
+    served: Callable[[str, Sequence[float] | None], Reward],
 ) -> Rewards:
-    """Those `given` in Python, or else those that the settings name."""
+    """Those `given` in Python, or else those that the settings name. `served` takes an address and the weights."""
     sources = given or ([settings.source] if isinstance(settings.source, str) else settings.source)
     if not sources or not all(sources):
         raise InputError(f"no reward was given; pass --reward with {_FORMS}")
     attribute_weights = attribute_weights or settings.attribute_weights
     files: dict[Path, ModuleType] = {}
     loaded = [
-        load_callable(each, "reward", files) if isinstance(each, str) and names_code(each) else each for each in sources
+        load_callable(each, "reward", files)
+        if isinstance(each, str) and not is_url(each) and names_code(each)
+        else each
+        for each in sources
     ]
-    rewards = [_open(each, settings, standardization, attribute_weights) for each in loaded]
+    rewards = [
+        served(str(each), attribute_weights)
+        if is_url(each)
+        else _open(each, settings, standardization, attribute_weights)
+        for each in loaded
+    ]
     kinds = set(map(type, rewards))
     if settings.label is not None and ModelReward in kinds and ClassifierReward not in kinds:
         raise InputError(
@@ -51,11 +61,17 @@ def _open(
         return FunctionReward(source, settings.timeout)
     if source == "math":
         return MathReward(settings.timeout)
-    if source.startswith(("http://", "https://")):
-        raise InputError(f"the reward {source} is not supported yet; give {_FORMS}")
     if source.endswith(".py"):
         raise InputError(f"name the function in the reward file, as in {source}:my_reward")
+    return open_model(source, settings, standardization, attribute_weights)
 
+
+def open_model(
+    source: str,
+    settings: ClassifierSettings,
+    standardization: Standardization,
+    attribute_weights: Sequence[float] | None,
+) -> TokenReward:
     files = ModelFiles(source)
     architecture = (files.raw_config.get("architectures") or ["a model of unknown class"])[0]
     if not architecture.endswith("ForSequenceClassification"):

@@ -1,10 +1,10 @@
-"""Continuous batching on one copy of the model.
+"""The built-in back end: continuous batching on one copy of the model.
 
 The tensor and pipeline ranks of that copy run this in step, and agree because they are told the same tokens.
 """
 
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -14,16 +14,19 @@ from torch import Tensor
 from nemo_aligner.batch.plan import Limits, plan
 from nemo_aligner.batch.sample import Sample, ints
 from nemo_aligner.batch.tree import pack
+from nemo_aligner.engine.settings import LayoutSettings
 from nemo_aligner.kernels.attention import TreeAttention
 from nemo_aligner.models.decoder import Decoder
 from nemo_aligner.models.forward_pass import Attend, Pass
 from nemo_aligner.models.heads import LanguageHead
+from nemo_aligner.parallel.pieces import fill
 from nemo_aligner.parallel.pipeline import run_forward
 from nemo_aligner.parallel.region import TensorRegion
+from nemo_aligner.rollout.backend import Backend
+from nemo_aligner.rollout.base import Sampling
 from nemo_aligner.rollout.cache import KVCache
 from nemo_aligner.rollout.choose import choose, penalise_repeats
 from nemo_aligner.rollout.decoding import Decoding, StopRule
-from nemo_aligner.rollout.settings import GenerationSettings
 
 
 @dataclass(frozen=True)
@@ -32,29 +35,43 @@ class _Prefill:
     final_state: Tensor | None
 
 
-class Batcher:
-    def __init__(
-        self, model: Decoder, settings: GenerationSettings, stop: StopRule, limits: Limits, work: Sequence[Decoding]
-    ) -> None:
-        """Equal prompts must be adjacent in `work`, to be computed once."""
-        self.model, self.mesh = model, model.mesh
-        self.params, self.stop, self.limits = settings.sampling_params, stop, limits
-        self.slots = min(settings.rollout_micro_batch_size, len(work))
-        longest = max((each.length + each.request.max_new_tokens for each in work), default=0)
-        self.cache = KVCache(model, self.slots, longest)
-        self.waiting = deque(work)
+class Batcher(Backend):
+    def __init__(self, model: Decoder, layout: LayoutSettings, slots: int, stop: StopRule) -> None:
+        self.model, self.mesh, self.slots, self.stop = model, model.mesh, slots, stop
+        self.limits = Limits(layout.token_budget(self.mesh.device), share=layout.share_prefixes)
+        self.waiting: deque[Decoding] = deque()
         self.live: list[Decoding] = []
-        self.prefills: dict[bytes, _Prefill] = {}
+        self.longest = 0
+        self._free_memory()
 
-    def run(self) -> Iterator[Decoding]:
-        """Yields each response as it ends."""
-        while self.waiting or self.live:
-            states = [self._decode()] if self.live else []
-            # A prefill reads all the weights, so wait until it fills more than a stray slot.
-            if self.waiting and self.slots - len(self.live) >= min(max(self.slots // 8, 1), len(self.waiting)):
-                states += self._admit()
+    @property
+    def busy(self) -> bool:
+        return bool(self.waiting or self.live)
+
+    def add(self, work: Sequence[Decoding]) -> None:
+        self.waiting.extend(work)
+        self.longest = max([self.longest, *(each.length + each.request.stopping.max_new_tokens for each in work)])
+
+    @torch.no_grad()
+    def step(self) -> None:
+        while self.waiting and self.waiting[0].cancelled:
+            self.waiting.popleft()
+        states = [self._decode()] if self.live else []
+        # A prefill reads all the weights, so wait until it fills more than a stray slot.
+        if self.waiting and self.slots - len(self.live) >= min(max(self.slots // 8, 1), len(self.waiting)):
+            states += self._admit()
+        if self.live:
             self._extend([state for state in states if state is not None])
-            yield from self._retire()
+            self._retire()
+        if not self.busy:
+            self._free_memory()
+
+    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        fill(self.model.pieces(), weights)
+
+    def _free_memory(self) -> None:
+        self.cache, self.longest = KVCache(self.model), 0
+        self.prefills: dict[bytes, _Prefill] = {}
 
     def _forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor | None:
         run = Pass(tokens, positions, attend, TensorRegion(self.mesh.tp, len(tokens)))
@@ -65,7 +82,7 @@ class Batcher:
 
     def _decode(self) -> Tensor | None:
         longest = max(each.length for each in self.live)
-        self.cache.reserve(longest)
+        self.cache.reserve(len(self.live), longest, self.longest)
         newest = [[each.tokens[-1] for each in self.live], [each.length - 1 for each in self.live]]
         tokens, positions = torch.tensor(newest, device=self.mesh.device)
         return self._forward(tokens, positions, self.cache.attention(positions, longest))
@@ -78,7 +95,7 @@ class Batcher:
         ]
         for indices in plan(new, self.limits)[0]:
             self._prefill([new[index] for index in indices])
-        self.cache.reserve(max(each.length for each in admitted))
+        self.cache.reserve(len(self.live) + len(admitted), max(each.length for each in admitted), self.longest)
         states = []
         for each in admitted:
             prefill = self.prefills[each.request.prompt.tobytes()]
@@ -110,31 +127,33 @@ class Batcher:
         """Add a token to every live sequence."""
         chosen = torch.empty(2, len(self.live), dtype=torch.float64, device=self.mesh.device)
         if self.mesh.pp.is_last:
-            chosen[0], chosen[1] = self._sample(torch.cat(states))
+            assert isinstance(self.model.head, LanguageHead)
+            logits, alike = self.model.head.logits(torch.cat(states)), defaultdict(list)
+            for row, each in enumerate(self.live):
+                alike[each.request.sampling].append(row)
+            for params, rows in alike.items():
+                own = slice(None) if len(alike) == 1 else rows
+                chosen[:, own] = _sample(logits[own], params, [self.live[row] for row in rows])
         self.mesh.replica.broadcast_(chosen, self.mesh.replica.size - 1)
         for each, token, logprob in zip(self.live, *chosen.tolist(), strict=True):
-            each.tokens.append(int(token))
-            each.logprobs.append(logprob)
-            each.stopped = self.stop.stops(each)
+            self.stop.extend(each, int(token), logprob)
 
-    def _sample(self, states: Tensor) -> tuple[Tensor, Tensor]:
-        assert isinstance(self.model.head, LanguageHead)
-        logits = self.model.head.logits(states).div_(self.params.temperature)
-        logprobs = logits.log_softmax(1)
-        if self.params.repetition_penalty != 1:
-            histories = [each.prompt + each.tokens for each in self.live]
-            logits = penalise_repeats(logits, histories, self.params.repetition_penalty)
-        for row, each in enumerate(self.live):
-            if not self.stop.may_stop(len(each.tokens) + 1):
-                logits[row, [id_ for id_ in self.stop.stop_ids if id_ < logits.shape[1]]] = -torch.inf
-        tokens = choose(logits, self.params, [each.generator for each in self.live])
-        return tokens, logprobs.gather(1, tokens[:, None]).squeeze(1)
-
-    def _retire(self) -> Iterator[Decoding]:
+    def _retire(self) -> None:
         for slot in reversed(range(len(self.live))):
             if self.live[slot].done:
-                yield self.live[slot]
                 last = self.live.pop()
                 if slot < len(self.live):
                     self.cache.move(len(self.live), slot, last.length - 1)
                     self.live[slot] = last
+
+
+def _sample(logits: Tensor, params: Sampling, work: Sequence[Decoding]) -> Tensor:
+    """The next tokens above their log-probs, in fp64."""
+    logprobs = logits.div_(params.temperature).log_softmax(1)
+    if params.repetition_penalty != 1:
+        logits = penalise_repeats(logits, [each.prompt + each.tokens for each in work], params.repetition_penalty)
+    for row, each in enumerate(work):
+        if len(each.tokens) + 1 < (stopping := each.request.stopping).min_new_tokens:
+            logits[row, [id_ for id_ in stopping.stop_ids if id_ < logits.shape[1]]] = -torch.inf
+    tokens = choose(logits, params, [each.generator for each in work])
+    return torch.stack([tokens.double(), logprobs.gather(1, tokens[:, None]).squeeze(1).double()])

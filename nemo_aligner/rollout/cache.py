@@ -11,21 +11,22 @@ from nemo_aligner.models.forward_pass import Attend
 class KVCache:
     """One slot per sequence. The live ones are the first slots, so a step reads the cache in place."""
 
-    def __init__(self, model: Decoder, slots: int, longest: int) -> None:
-        self._longest, self._windows = longest, {model.spec.windows.get(layer) for layer in model.layers}
-        shape = (2, slots, len(model.mesh.tp.share(model.spec.kv_heads)), 0, model.spec.head_dim)
+    def __init__(self, model: Decoder) -> None:
+        self._windows = {model.spec.windows.get(layer) for layer in model.layers}
+        shape = (2, 0, len(model.mesh.tp.share(model.spec.kv_heads)), 0, model.spec.head_dim)
         self._layers = {
             layer: torch.zeros(shape, dtype=model.dtype, device=model.mesh.device) for layer in model.layers
         }
-        self._capacity = 0
+        self._slots = self._capacity = 0
 
-    def reserve(self, length: int) -> None:
-        """Grow by halves, so that memory follows the longest sequence so far and not the longest allowed."""
-        if length > self._capacity:
-            growth = min(max(length * 3 // 2, 64), self._longest) - self._capacity
-            self._capacity += growth
+    def reserve(self, slots: int, length: int, longest: int) -> None:
+        """Grow by halves, so that memory follows the longest sequence so far and not the `longest` allowed."""
+        growth = min(max(length * 3 // 2, 64), longest) - self._capacity if length > self._capacity else 0
+        new_slots = max(slots - self._slots, 0)
+        if growth or new_slots:
+            self._slots, self._capacity = self._slots + new_slots, self._capacity + growth
             for layer, stored in self._layers.items():
-                self._layers[layer] = F.pad(stored, (0, 0, 0, growth))
+                self._layers[layer] = F.pad(stored, (0, 0, 0, growth, 0, 0, 0, new_slots))
 
     def install(self, slot: int, prompt: dict[int, Tensor]) -> None:
         """`prompt` holds `[2, heads, length, head_dim]` for each layer."""

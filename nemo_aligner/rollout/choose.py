@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nemo_aligner.rollout.settings import SamplingParams
+from nemo_aligner.rollout.base import Sampling
 
 _BLOCK = 256
 
@@ -45,7 +45,7 @@ def draw(logits: Tensor, generators: Sequence[np.random.Generator]) -> Tensor:
     return block * _BLOCK + (within + token_noise).argmax(1)
 
 
-def choose(logits: Tensor, params: SamplingParams, generators: Sequence[np.random.Generator]) -> Tensor:
+def choose(logits: Tensor, params: Sampling, generators: Sequence[np.random.Generator]) -> Tensor:
     """`logits` are already tempered and penalised."""
     if params.use_greedy:
         return logits.argmax(1)

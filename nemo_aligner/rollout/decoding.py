@@ -1,6 +1,5 @@
 """One response while it is being written, and the rule that ends it."""
 
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +16,7 @@ class Decoding:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     stopped: bool = False
+    cancelled: bool = False
 
     def __post_init__(self) -> None:
         self.generator = np.random.default_rng(self.request.seed)
@@ -28,29 +28,30 @@ class Decoding:
 
     @property
     def done(self) -> bool:
-        return self.stopped or len(self.tokens) >= self.request.max_new_tokens
+        return self.stopped or self.cancelled or len(self.tokens) >= self.request.stopping.max_new_tokens
 
 
 class StopRule:
-    def __init__(self, tokenizer: Any, stop_ids: Collection[int], min_length: int) -> None:
-        self._tokenizer, self.stop_ids, self._min_length = tokenizer, stop_ids, min_length
-        self._known_ids = len(tokenizer)
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer, self._known_ids = tokenizer, len(tokenizer)
 
-    def may_stop(self, new_tokens: int) -> bool:
-        return new_tokens >= self._min_length
+    def extend(self, decoding: Decoding, token: int, logprob: float) -> None:
+        decoding.tokens.append(token)
+        decoding.logprobs.append(logprob)
+        decoding.stopped = self._stops(decoding)
 
-    def stops(self, decoding: Decoding) -> bool:
+    def finished(self, decoding: Decoding) -> bool:
+        return decoding.stopped and max(decoding.tokens) < self._known_ids
+
+    def _stops(self, decoding: Decoding) -> bool:
         """Whether the newest token is a stop token, or completes an end string."""
-        tokens, ends = decoding.tokens, decoding.request.end_strings
-        if not self.may_stop(len(tokens)):
+        tokens, stopping = decoding.tokens, decoding.request.stopping
+        if len(tokens) < stopping.min_new_tokens:
             return False
-        if tokens[-1] in self.stop_ids:
+        if tokens[-1] in stopping.stop_ids:
             return True
-        if not ends:
+        if not (ends := stopping.end_strings):
             return False
         window = tokens[-max(len(end.encode()) for end in ends) - 1 :]  # a token is at least one byte
         before, after = (decode_after(self._tokenizer, decoding.prompt, ids) for ids in (window[:-1], window))
         return any(after.count(end) > before.count(end) for end in ends)
-
-    def finished(self, decoding: Decoding) -> bool:
-        return decoding.stopped and max(decoding.tokens) < self._known_ids

@@ -7,7 +7,7 @@ from nemo_aligner.data.encoder import Context, Encoder
 from nemo_aligner.engine.base import Engine
 from nemo_aligner.engine.settings import LayoutSettings
 from nemo_aligner.parallel.mesh import World
-from nemo_aligner.rollout.base import Completion, Request
+from nemo_aligner.rollout.base import Completion, Request, Sampler, Sampling, Stopping
 from nemo_aligner.rollout.decoding import StopRule
 from nemo_aligner.rollout.local import LocalSampler
 from nemo_aligner.rollout.settings import GenerationSettings
@@ -24,20 +24,26 @@ class Responder:
         settings: GenerationSettings,
         encoder: Encoder,
         sequence_length: int,
-        reshard: bool = False,
+        sampler: Sampler | None = None,
     ) -> None:
+        """Without a `sampler`, the engine's own ranks generate."""
         self.settings, self.encoder, self.sequence_length = settings, encoder, sequence_length
-        stop = StopRule(encoder.tokenizer, encoder.stop_ids, settings.length_params.min_length)
-        self.sampler = LocalSampler(engine, world, layout, settings, stop, reshard)
+        self.sampler = sampler or LocalSampler(
+            engine, world, layout, settings.rollout_micro_batch_size, StopRule(encoder.tokenizer)
+        )
+        self._sampling = Sampling(**settings.sampling_params.model_dump(exclude={"end_strings"}))
+        self._stop_ids = tuple(encoder.stop_ids)
 
     def respond(self, contexts: Sequence[Context], seeds: Iterable[int]) -> list[tuple[Completion, str]]:
-        """Collective. Each completion with its text. A long prompt gets as many new tokens as still fit."""
-        limit, ends = self.settings.max_new_tokens(self.sequence_length), self.settings.sampling_params.end_strings
-        contexts = [context.also_ending_on(ends) for context in contexts]
-        requests = [
-            Request(ints(context.ids), seed, min(limit, self.sequence_length - len(context.ids)), context.end_strings)
-            for context, seed in zip(contexts, seeds, strict=False)
-        ]
+        """Collective. Each completion with its text."""
+        contexts = [context.also_ending_on(self.settings.sampling_params.end_strings) for context in contexts]
+        requests = [self._request(context, seed) for context, seed in zip(contexts, seeds, strict=False)]
         self.sampler.sync()
         completions = zip(self.sampler.generate(requests), contexts, strict=True)
         return [(each, self.encoder.response(context, each.tokens.tolist())) for each, context in completions]
+
+    def _request(self, context: Context, seed: int) -> Request:
+        """A long prompt gets as many new tokens as still fit."""
+        most = min(self.settings.max_new_tokens(self.sequence_length), self.sequence_length - len(context.ids))
+        stopping = Stopping(most, self.settings.length_params.min_length, self._stop_ids, context.end_strings)
+        return Request(ints(context.ids), seed, self._sampling, stopping)

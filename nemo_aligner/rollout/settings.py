@@ -44,3 +44,15 @@ class GenerationSettings(Settings):
 
     def max_new_tokens(self, sequence_length: int) -> int:
         return self.length_params.max_length or sequence_length // 2
+
+
+class TensorRTSettings(Settings):
+    python: str | None = None
+    """The Python of the environment that has TensorRT-LLM. Unset: this one."""
+
+
+class GenerationLayout(TensorRTSettings):
+    enable: bool = False
+    """Generate with TensorRT-LLM. If it is absent, the run says so and uses the built-in engine."""
+    reshard: bool = False
+    """Generate with each pipeline stage as a whole replica. It takes memory for a second copy of the weights."""

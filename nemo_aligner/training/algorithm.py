@@ -22,6 +22,7 @@ from nemo_aligner.models.hub import ModelFiles
 from nemo_aligner.models.lora import adapt, without_idle_adapters
 from nemo_aligner.models.source import ModelSource
 from nemo_aligner.parallel.mesh import World
+from nemo_aligner.rollout.base import Sampler
 from nemo_aligner.rollout.responder import Responder
 from nemo_aligner.rollout.settings import GenerationSettings
 from nemo_aligner.seeds import numbered_seeds
@@ -168,5 +169,5 @@ class Algorithm(ABC, Generic[C, Item]):
         self.rereads[name] = source
         return create_engine(source, layout, self.world, self.dtype)
 
-    def responder_for(self, engine: Engine, settings: GenerationSettings, reshard: bool = False) -> Responder:
-        return Responder(engine, self.world, self.settings.model, settings, self.encoder, self.sequence_length, reshard)
+    def responder_for(self, engine: Engine, settings: GenerationSettings, sampler: Sampler | None = None) -> Responder:
+        return Responder(engine, self.world, self.settings.model, settings, self.encoder, self.sequence_length, sampler)

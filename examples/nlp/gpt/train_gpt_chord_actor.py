@@ -5,4 +5,4 @@ import sys
 from nemo_aligner.cli.main import main
 
 if __name__ == "__main__":
-    sys.exit(main(["chord", *sys.argv[1:]]))
+    sys.exit(main(["chord", "remote.default_ports=true", *sys.argv[1:]]))

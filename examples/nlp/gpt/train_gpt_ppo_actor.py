@@ -1,8 +1,8 @@
-"""NeMo-Aligner's name for `nemo-aligner ppo`."""
+"""NeMo-Aligner's name for `nemo-aligner ppo`. Given no reward, it looks for servers on the local ports."""
 
 import sys
 
 from nemo_aligner.cli.main import main
 
 if __name__ == "__main__":
-    sys.exit(main(["ppo", *sys.argv[1:]]))
+    sys.exit(main(["ppo", "remote.default_ports=true", *sys.argv[1:]]))

@@ -1,0 +1,169 @@
+"""PPO's critic, in the trainer's process or on a server."""
+
+import json
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nemo_aligner.algorithms.ppo_settings import CriticServer, CriticSettings
+from nemo_aligner.algorithms.updates import in_batches, mean_of
+from nemo_aligner.batch.sample import Sample
+from nemo_aligner.console import log
+from nemo_aligner.engine.base import Engine
+from nemo_aligner.errors import InputError
+from nemo_aligner.losses.base import Metrics
+from nemo_aligner.losses.ppo import ClippedValueLoss, ValueSample, ValueScale
+from nemo_aligner.parallel.group import Group
+from nemo_aligner.remote.endpoint import Endpoint, Refused
+from nemo_aligner.remote.triton import Arrays, TritonModel, runs_of, token_inputs
+from nemo_aligner.remote.vocabulary import vocabulary_hash
+from nemo_aligner.seeds import derive_seed
+
+_PLACE = "critic_checkpoint"
+
+
+class Critic(ABC):
+    """Every method is collective."""
+
+    @abstractmethod
+    def values(self, samples: Sequence[Sample]) -> Sequence[Tensor]:
+        """Standardised, at each sample's sources."""
+
+    @abstractmethod
+    def train(self, samples: Sequence[ValueSample | None]) -> Callable[[], Metrics]:
+        """An update per global batch, in which None holds a place. Call the result to wait for their mean metrics."""
+
+    def save(self, run_folder: Path, step: int, kept: Sequence[int]) -> None:  # noqa: B027
+        """Save what the run's own checkpoint will not hold."""
+
+    @abstractmethod
+    def saved_tensors(self) -> dict[str, Tensor]: ...
+
+    @abstractmethod
+    def restore(self, saved: Mapping[str, Tensor]) -> None:
+        """Go back to what `saved_tensors` gave or, given nothing, to the start."""
+
+
+class LocalCritic(Critic):
+    def __init__(self, engine: Engine, settings: CriticSettings, scale: ValueScale) -> None:
+        self.engine, self._batch_size, self._scale = engine, settings.global_batch_size, scale
+        self._loss = ClippedValueLoss(settings.loss_clip_val, scale)
+
+    def values(self, samples: Sequence[Sample]) -> Sequence[Tensor]:
+        outputs = self.engine.forward(samples)
+        return outputs.split(self._scale(outputs.values))
+
+    def updates(self, samples: Sequence[ValueSample | None]) -> list[Metrics]:
+        return [self.engine.update(batch, self._loss) for batch in in_batches(samples, self._batch_size)]
+
+    def train(self, samples: Sequence[ValueSample | None]) -> Callable[[], Metrics]:
+        metrics = mean_of(self.updates(samples), in_batches(samples, self._batch_size))
+        return lambda: metrics
+
+    def saved_tensors(self) -> dict[str, Tensor]:
+        return {_PLACE: torch.zeros(0)}
+
+    def restore(self, saved: Mapping[str, Tensor]) -> None:
+        if len(saved.get(_PLACE, ())):
+            raise InputError("this run's critic is on a server; to resume it, set remote_critic_rm.critic.ip and port")
+
+
+class RemoteCritic(Critic):
+    """The first rank talks to the server.
+
+    Restoring gives the server this process's `session`. It refuses any other from then on, and one that has restarted
+    knows none, so no request can reach weights that the run did not train.
+    """
+
+    def __init__(self, server: Endpoint, settings: CriticServer, ranks: Group, tokenizer: Any, length: int) -> None:
+        self._server, self._ranks = server, ranks
+        self._infer, self._train, self._save = (
+            TritonModel(server, name) for name in (settings.name.infer, settings.name.train, settings.name.save)
+        )
+        self.info = ranks.first_does(lambda: self._meet(tokenizer, length))
+        self._session, self._requests = np.array([secrets.randbits(63)]), 0
+        self._place = [0, 0]
+        """The run that saved last, and its step."""
+
+    def values(self, samples: Sequence[Sample]) -> Sequence[Tensor]:
+        def send(part: Sequence[Sample]) -> list[np.ndarray]:
+            inputs = token_inputs([each.inputs for each in part]) | {"session": np.tile(self._session, (len(part), 1))}
+            rows = self._infer.infer(inputs, ["values"])["values"]
+            return [row[each.sources] for row, each in zip(rows, part, strict=True)]
+
+        parts = runs_of(samples, min(self._server.settings.rows_per_request, self.info["max_rows"]))
+        replies = self._ranks.first_does(lambda: self._server.each(send, parts)())
+        return [torch.from_numpy(values) for reply in replies for values in reply]
+
+    def train(self, samples: Sequence[ValueSample | None]) -> Callable[[], Metrics]:
+        size = self.info["global_batch_size"]
+        most = min(self._server.settings.rows_per_request, self.info["max_rows"])
+        parts = list(enumerate(runs_of(samples, max(most // size, 1) * size), self._requests))
+        self._requests += len(parts)
+        pending = self._server.each(self._update, parts if self._ranks.is_first else [], at_once=1)
+
+        def metrics() -> Metrics:
+            updates = [update for reply in self._ranks.first_does(pending) for update in reply]
+            if any(update["skipped"] for update in updates):
+                log.warning("the critic's loss or gradient is not finite, so an update is skipped")
+            return mean_of(updates, in_batches(samples, size))
+
+        return metrics
+
+    def save(self, run_folder: Path, step: int, kept: Sequence[int]) -> None:
+        """The server files checkpoints by run folder, so one run never replaces or prunes another's."""
+        self._place = [derive_seed(str(run_folder.resolve())), step]
+        self._ranks.first_does(lambda: self._checkpoint(save_step=[step], keep_steps=[*kept, step]))
+
+    def saved_tensors(self) -> dict[str, Tensor]:
+        return {_PLACE: torch.tensor(self._place)}
+
+    def restore(self, saved: Mapping[str, Tensor]) -> None:
+        self._place = saved[_PLACE].tolist() if _PLACE in saved else [0, 0]
+        if not self._place:
+            raise InputError("this run's critic is in its own checkpoints; to resume it, unset remote_critic_rm.critic")
+        try:
+            self._ranks.first_does(lambda: self._checkpoint(restore_step=self._place[1:]))
+        except Refused as error:
+            raise InputError(str(error)) from None
+
+    def _meet(self, tokenizer: Any, length: int) -> dict[str, Any]:
+        name = self._server.name
+        for model in (self._save, self._infer, self._train):
+            info = model.describe("start it with `nemo-aligner serve critic`, and check remote_critic_rm.critic")
+        if "vocabulary" not in info:
+            raise InputError(f"{name} cannot roll back to a step; start one with `nemo-aligner serve critic`")
+        if info["vocabulary"] != vocabulary_hash(tokenizer):
+            raise InputError(
+                f"{name} has another tokenizer than the policy, whose ids it must read. Start it with the policy as "
+                "--model, or with a reward model trained from the policy"
+            )
+        if info["max_length"] < length:
+            raise InputError(
+                f"{name} takes {info['max_length']} tokens, but the run has up to {length}; give both the same "
+                "model.encoder_seq_length"
+            )
+        log.info("%s trains at lr %g, in batches of %d", name, info["lr"], info["global_batch_size"])
+        return info
+
+    def _update(self, part: tuple[int, Sequence[ValueSample | None]]) -> list[Metrics]:
+        number, samples = part
+        tokens = token_inputs([(0, 0) if each is None else each.tokens for each in samples])["tokens"]
+        returns, old, mask = np.zeros((3, len(tokens), tokens.shape[1] - 1), np.float32)
+        for row, each in enumerate(samples):
+            if each is not None:
+                at = row, each.sources
+                returns[at], old[at], mask[at] = each.returns.numpy(), each.old_values.numpy(), 1
+        inputs: Arrays = {"tokens": tokens, "returns": returns, "prev_values": old, "mask": mask}
+        inputs |= {"session": self._session, "update_id": np.array([number])}
+        return json.loads(self._train.infer(inputs, ["metrics"])["metrics"][0])
+
+    def _checkpoint(self, **steps: Sequence[int]) -> None:
+        inputs = {name: np.array(each, np.int64) for name, each in {**steps, "run": self._place[:1]}.items()}
+        self._save.infer(inputs | {"session": self._session}, ["status"])

@@ -1,0 +1,5 @@
+# Base config of `nemo-aligner serve critic`. docs/keys.md lists every key.
+model:
+  global_batch_size: 16
+  optim:
+    lr: 1.0e-5

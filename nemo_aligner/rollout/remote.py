@@ -1,0 +1,162 @@
+"""Generation on a server, to which the first rank streams the policy's weights."""
+
+import http.client
+import json
+import secrets
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nemo_aligner.batch.sample import ints
+from nemo_aligner.engine.base import Engine
+from nemo_aligner.errors import AlignerError, InputError
+from nemo_aligner.models.spec import ModelSpec
+from nemo_aligner.parallel.channel import Channel, gpu_id
+from nemo_aligner.parallel.mesh import World
+from nemo_aligner.remote.endpoint import Endpoint, Refused
+from nemo_aligner.remote.triton import INFO_KEY, runs_of
+from nemo_aligner.remote.vocabulary import vocabulary_hash
+from nemo_aligner.remote.weights import architecture, buckets
+from nemo_aligner.rollout.base import Completion, Request, Sampler
+from nemo_aligner.rollout.weights import plain_shapes, plain_weights
+
+_Result = tuple[list[int], list[float], bool]
+
+
+def meet_server(server: Endpoint, spec: ModelSpec, tokenizer: Any, sequence_length: int) -> dict[str, Any]:
+    """Wait for the server, and refuse one that cannot stand in for this policy. Returns what it says of itself."""
+    server.wait_until_up("/health")
+    try:
+        models = server.json("/v1/models")
+    except Refused as error:
+        raise InputError(str(error)) from None
+    with server.reading():
+        info = models["data"][0].get(INFO_KEY)
+    if not info:
+        raise InputError(f"{server.name} takes no weights; start one with `nemo-aligner serve generate`")
+    if info["vocabulary"] != vocabulary_hash(tokenizer):
+        raise InputError(f"{server.name} has another tokenizer than the policy; start it with the policy as --model")
+    for name, own in architecture(spec).items():
+        if (theirs := info["architecture"].get(name, own)) != own:
+            raise InputError(
+                f"{server.name} runs a model whose {name} is {theirs}, not {own}; start it with the policy as --model"
+            )
+    if info["max_length"] < sequence_length:
+        raise InputError(
+            f"{server.name} takes {info['max_length']} tokens, but the run has up to {sequence_length}; give both the "
+            "same model.encoder_seq_length"
+        )
+    return info
+
+
+class RemoteSampler(Sampler):
+    """A version names this process as well as its update, so no other run's weights can pass for it."""
+
+    def __init__(self, policy: Engine, world: World, server: Endpoint, info: dict[str, Any], known_ids: int) -> None:
+        super().__init__(policy)
+        self._world, self._server, self._info, self._known_ids = world, server, info, known_ids
+        self.dtype = torch.bfloat16 if "bfloat16" in (info["dtype"], _name(policy.dtype)) else torch.float32
+        self._trainer = secrets.token_hex(8)
+        self._channel: Channel | None = None
+
+    def generate(self, requests: Sequence[Request]) -> list[Completion]:
+        assert self.version is not None, "call sync() before generate()"
+        results = self._world.group.first_does(partial(self._complete, requests))
+        return [
+            Completion(request, ints(tokens), torch.tensor(logprobs), finished, self.version)
+            for request, (tokens, logprobs, finished) in zip(requests, results, strict=True)
+        ]
+
+    def _label(self, version: int | None) -> str | None:
+        return None if version is None else f"{self._trainer}:{version}"
+
+    def _complete(self, requests: Sequence[Request]) -> list[_Result]:
+        alike: dict[object, list[int]] = {}
+        for index, request in enumerate(requests):
+            alike.setdefault((request.sampling, request.stopping), []).append(index)
+        size = min(self._server.settings.rows_per_request, self._info["max_rows"])
+        parts = [part for indices in alike.values() for part in runs_of(indices, size)]
+        replies = self._server.each(lambda part: self._send([requests[index] for index in part]), parts)()
+        found = {
+            index: x for part, reply in zip(parts, replies, strict=True) for index, x in zip(part, reply, strict=True)
+        }
+        return [found[index] for index in range(len(requests))]
+
+    def _send(self, requests: Sequence[Request]) -> list[_Result]:
+        sampling, stopping, version = requests[0].sampling, requests[0].stopping, self._label(self.version)
+        body = {
+            "prompt": [request.prompt.tolist() for request in requests],
+            "seed": [request.seed for request in requests],
+            "temperature": sampling.temperature,
+            "greedy": sampling.use_greedy,
+            "top_k": sampling.top_k,
+            "top_p": sampling.top_p,
+            "repetition_penalty": sampling.repetition_penalty,
+            "max_tokens": stopping.max_new_tokens,
+            "min_tokens": stopping.min_new_tokens,
+            "stop": stopping.end_strings,
+            "stop_token_ids": stopping.stop_ids,
+            "ignore_eos": True,
+            "logprobs": 0,
+            "weight_version": version,
+        }
+        reply = self._server.json("/v1/completions", body)
+        with self._server.reading():
+            if reply["weight_version"] != version:
+                raise AlignerError(
+                    f"{self._server.name} sampled with the weights {reply['weight_version']}, not {version}, so the "
+                    "rollout is stale. Give each run a server of its own"
+                )
+            return [
+                (ids := each["token_ids"], each["logprobs"]["token_logprobs"], self._finished(each, ids))
+                for each, _ in zip(reply["choices"], requests, strict=True)
+            ]
+
+    def _finished(self, choice: dict[str, Any], ids: list[int]) -> bool:
+        return choice["finish_reason"] == "stop" and max(ids) < self._known_ids
+
+    def _load(self) -> None:
+        weights, failure = plain_weights(self.policy, everything=self.version is None), None
+        try:
+            if self._world.group.is_first:
+                self._stream(weights)
+        except AlignerError as error:
+            failure = error
+        for _ in weights:  # each tensor takes every rank, also after a failure
+            pass
+        if failure := self._world.group.from_first(failure):
+            raise failure
+
+    def _stream(self, weights: Iterator[tuple[str, Tensor]]) -> None:
+        server, device, info = self._server, self._world.device, self._info
+        shapes = plain_shapes(self.policy.source.spec, everything=self.version is None)
+        body = {
+            "version": self._label(self.policy.counters.applied),
+            "follows": self._label(self.version),
+            "tensors": list(shapes),
+            "gpu": gpu_id(device),
+        }
+        try:
+            with server.open("/v1/weights", json.dumps(body).encode()) as (response, link), server.reading():
+                if response.status != 200:
+                    raise server.refusal(response)
+                here, there = link.getsockname()[0], link.getpeername()[0]
+                ticket = json.loads(response.readline())
+                if self._channel is None or self._channel.ticket != ticket:
+                    self._channel = Channel.join(here, there, ticket, device)
+                for names in buckets(shapes, info["bucket_elements"]):
+                    bucket = dict(islice(weights, len(names)))
+                    parts = [bucket[name].to(self._channel.device, getattr(torch, info["dtype"])) for name in names]
+                    self._channel.transfer(torch.cat([x.flatten() for x in parts]), server.settings.timeout)
+                if problem := json.loads(response.readline()).get("error"):
+                    raise AlignerError(f"{server.name} did not take the weights: {problem}")
+        except (OSError, http.client.HTTPException, RuntimeError) as error:
+            raise server.lost(error) from None
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
