@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-slow test-gpu lint docs benchmark
+.PHONY: demo test test-slow test-gpu lint docs benchmark benchmark-server
 
 demo: $(VENV)/.core
 	$(BIN)/nemo-aligner demo
@@ -28,6 +28,9 @@ docs: $(VENV)/.core
 
 benchmark: $(VENV)/.dev
 	$(BIN)/python benchmarks/sft_vs_trl.py $(or $(DATA),$(error set DATA to a JSONL file of Dolly rows))
+
+benchmark-server: $(VENV)/.dev
+	$(BIN)/python benchmarks/reward_server.py $(or $(DATA),$(error set DATA to a JSONL file of rows to score))
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
