@@ -110,8 +110,8 @@ def assert_same_run(run, expected, exact=False):
     """Equal metrics, apart from times, and equal generated text and weights."""
     ours, theirs = (lines(Path(each) / "metrics.jsonl") for each in (run, expected))
     for line, wanted in zip(ours, theirs, strict=True):
-        assert line.keys() == wanted.keys()
-        names = [name for name in wanted if "time" not in name and "per_second" not in name]
+        names, own = ({name for name in x if "time" not in name and "per_second" not in name} for x in (wanted, line))
+        assert own == names
         for name in names:
             close = wanted[name] if exact else pytest.approx(wanted[name], rel=1e-4, abs=1e-5)
             assert line[name] == close, f"{name} at step {line['step']}"

@@ -15,7 +15,7 @@ from nemo_aligner.rollout.remote import RemoteSampler
 from tests import runs, tiny
 from tests.servers import Server, post
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]  # OpenAI's word on completions
 
 TOKEN = "s3cret-token"
 BEARER = {"Authorization": f"Bearer {TOKEN}"}
@@ -208,4 +208,4 @@ def test_a_bf16_server_is_corrected_for_and_answers_before_it_stops(llama, tmp_p
             first = next(chunks)
             server.process.send_signal(signal.SIGTERM)
             assert sum(len(each.choices[0].token_ids) for each in (first, *chunks)) == 99
-        assert server.end() == 0 and "Traceback" not in server.log
+        assert server.process.wait(90) == 0 and "Traceback" not in server.log

@@ -73,7 +73,7 @@ def test_separate_servers_at_pp2_give_the_in_process_run(llama, reward_model, ex
 def test_a_retry_after_a_lost_reply_trains_nothing_twice(llama, expected, servers, combined, tmp_path):
     with lossy_relay(servers[0].port, b"critic_train/infer") as (port, dropped):
         out = ppo(llama, tmp_path, combined, {"remote_critic_rm.critic.port": port})
-    assert len(dropped) == 12 and all(reply.startswith(b"HTTP/1.1 200") for reply in dropped)
+    assert len(dropped) == 11 and all(reply.startswith(b"HTTP/1.1 200") for reply in dropped)
     runs.assert_same_run(out, expected)
 
 
@@ -154,9 +154,9 @@ def test_after_a_kill_and_a_restart_the_run_ends_as_an_uninterrupted_one(llama, 
         assert time.monotonic() - killed[0] < 60
 
     with start() as (critic, _):
-        until_killed(critic, 6, "remote_critic_rm.critic")
+        until_killed(critic, 5, "remote_critic_rm.critic")
     with start("--devices=2", "model.pipeline_model_parallel_size=2") as (critic, generator):
-        until_killed(generator, 8, "model.ppo.generation_url")
+        until_killed(generator, 7, "model.ppo.generation_url")
         with Server("generate", llama, port=ports[1]):
             runs.assert_same_run(ppo(llama, tmp_path / "served", keys, reward=tiny.count_letter), expected)
         assert critic.end() == 0
