@@ -1,0 +1,93 @@
+"""Where our tensors sit in Megatron-Core's `GPTModel`. Its engine and its checkpoints both read this one table.
+
+The names are those of a state dict with Transformer Engine's layers, which hold the norm before a linear map inside it.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from nemo_aligner.models.spec import ModelSpec
+from nemo_aligner.parallel.group import Group
+from nemo_aligner.parallel.pieces import Part, Shape
+
+Rows = list[tuple[str, range | None]]
+"""Our modules, each with some of its output features, or with all of them."""
+
+
+@dataclass(frozen=True)
+class Stack:
+    """One of Megatron's tensors: boxes of ours, one under another."""
+
+    parts: tuple[Part, ...]
+
+    @property
+    def shape(self) -> Shape:
+        """Without the rows with which Megatron pads a vocabulary. They come after the parts."""
+        return (sum(part.size[0] for part in self.parts), *self.parts[0].size[1:])
+
+
+def megatron_tensors(spec: ModelSpec, tp: Group | None = None) -> dict[str, Stack]:
+    """Each of Megatron's tensors: whole, or the shard that a rank of the tensor-parallel group `tp` holds.
+
+    Layers and experts have their numbers in the whole model. A tied head is the embedding, and is not listed again.
+    """
+    tp, shapes = tp or Group(), spec.shapes()
+    tensors = {}
+    for prefix, rows, columns in _modules(spec, tp):
+        for kind in ("weight", "bias"):
+            named = [(f"{module}.{kind}", span) for module, span in rows]
+            if named[0][0] not in shapes:
+                continue
+            if columns is not None and kind == "weight":
+                parts = [Part.of(name, shapes[name], columns, dim=1) for name, _ in named]
+            else:
+                parts = [Part.of(name, shapes[name], span) for name, span in named]
+            tensors[prefix + kind] = Stack(tuple(parts))
+    return tensors
+
+
+def vocabulary_shard(spec: ModelSpec, tp: Group) -> range:
+    """Megatron gives each rank equally many rows, so the last one's may end in padding."""
+    rows = -(-spec.vocab_size // tp.size)
+    return range(spec.vocab_size)[tp.rank * rows : (tp.rank + 1) * rows]
+
+
+def _modules(spec: ModelSpec, tp: Group) -> Iterator[tuple[str, Rows, range | None]]:
+    """What precedes `weight` or `bias` in Megatron's name, what it stacks, and the input features if they are split."""
+    vocabulary = vocabulary_shard(spec, tp)
+    yield "embedding.word_embeddings.", [("embed", vocabulary)], None
+    yield "embedding.position_embeddings.", [("positions", None)], None
+    for layer in range(spec.layers):
+        theirs, ours = f"decoder.layers.{layer}", f"layers.{layer}"
+        yield from _attention(spec, tp, f"{theirs}.self_attention", ours)
+        if spec.experts and spec.has_experts(layer):
+            yield f"{theirs}.pre_mlp_layernorm.", [(f"{ours}.mlp_norm", None)], None
+            yield f"{theirs}.mlp.router.", [(f"{ours}.router", None)], None
+            for index in range(spec.experts.count):
+                names = f"{theirs}.mlp.experts.local_experts.{index}", f"{ours}.experts.{index}"
+                yield from _mlp(spec, tp.share(spec.experts.ffn_size), *names)
+        else:
+            yield f"{theirs}.mlp.linear_fc1.layer_norm_", [(f"{ours}.mlp_norm", None)], None
+            yield from _mlp(spec, tp.share(spec.ffn_size), f"{theirs}.mlp", ours)
+    yield "decoder.final_layernorm.", [("norm", None)], None
+    yield "output_layer.", [("head", vocabulary)], None
+    yield "rm_head.", [("score", None)], None
+
+
+def _attention(spec: ModelSpec, tp: Group, theirs: str, ours: str) -> Iterator[tuple[str, Rows, range | None]]:
+    groups, queries = tp.share(spec.kv_heads), spec.heads // spec.kv_heads * spec.head_dim
+    interleaved: Rows = [
+        (f"{ours}.{name}", range(group * width, (group + 1) * width))
+        for group in groups
+        for name, width in (("q", queries), ("k", spec.head_dim), ("v", spec.head_dim))
+    ]
+    yield f"{theirs}.linear_qkv.layer_norm_", [(f"{ours}.attention_norm", None)], None
+    yield f"{theirs}.linear_qkv.", interleaved, None
+    for name in "qk":
+        yield f"{theirs}.{name}_layernorm.", [(f"{ours}.{name}_norm", None)], None
+    yield f"{theirs}.linear_proj.", [(f"{ours}.out", None)], range(groups.start * queries, groups.stop * queries)
+
+
+def _mlp(spec: ModelSpec, features: range, theirs: str, ours: str) -> Iterator[tuple[str, Rows, range | None]]:
+    yield f"{theirs}.linear_fc1.", [(f"{ours}.{part}", features) for part in ("gate", "up")[not spec.gated :]], None
+    yield f"{theirs}.linear_fc2.", [(f"{ours}.down", None)], features
