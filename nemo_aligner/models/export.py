@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from nemo_aligner.models.source import ModelSource
+from nemo_aligner.models.spec import BIAS_KEY
 
 SHARD_BYTES = 5 * 10**9
 
@@ -19,8 +20,10 @@ def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors writes for the owner alone; follow the umask
 
 
-def write_weights(folder: Path, source: ModelSource, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype) -> None:
-    """Write a stream of whole tensors, holding one file's worth at a time."""
+def write_weights(
+    folder: Path, source: ModelSource, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype | None
+) -> None:
+    """Write a stream of whole tensors, holding one file's worth at a time. Without `dtype`, each keeps its own."""
     files: list[list[str]] = []
     shard: dict[str, Tensor] = {}
     size = total = 0
@@ -68,8 +71,11 @@ def write_config(
     config.dtype = dtype
     if source.spec.scalars:
         config.architectures = [source.family.classifier_class]
-        config.id2label = {index: f"LABEL_{index}" for index in range(source.spec.scalars)}
-        config.label2id = {label: index for index, label in config.id2label.items()}
+        if source.head_seed is not None:
+            config.id2label = {index: f"LABEL_{index}" for index in range(source.spec.scalars)}
+            config.label2id = {label: index for index, label in config.id2label.items()}
+        if hasattr(config, BIAS_KEY):
+            setattr(config, BIAS_KEY, source.spec.scalar_bias)
     else:
         config.architectures = [source.family.language_class]
         generation = source.files.read_json("generation_config.json")

@@ -50,15 +50,17 @@ class LanguageHead(nn.Module):
 
 
 class ScalarHead(nn.Module):
-    """A reward or value head: fp32 in any precision, and without a bias, as in Transformers."""
+    """A reward or value head: fp32 in any precision."""
 
     def __init__(self, make: WeightFactory) -> None:
         super().__init__()
         self.group = make.mesh.tp
         self.span = self.group.share(make.spec.hidden_size)
         self.weight = make({"score.weight": self.span}, dim=1, dtype=torch.float32)
+        self.bias = make({"score.bias": None}, dtype=torch.float32, inside=True) if make.spec.scalar_bias else None
 
     def forward(self, hidden: Tensor, batch: MicroBatch, needs: Needs) -> Outputs[Any]:
         features = hidden[:, self.span.start : self.span.stop].float()
-        partial = linear(features, self.weight, None, self.weight.sink)
+        bias = self.bias if self.group.is_first else None  # the ranks' results add up
+        partial = linear(features, self.weight, bias, self.weight.sink)
         return Outputs(batch.samples, TensorRegion(self.group, len(hidden)).leave(partial))

@@ -1,78 +1,35 @@
-"""A Hugging Face model's files, from a folder or the hub. No code in them is ever run."""
+"""A model's config, tokenizer and weights, whatever form they come in. No code in them is ever run."""
 
-import json
-import logging
+import copy
 import pickle
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import torch
-import transformers
 from safetensors import SafetensorError, safe_open
 
 from nemo_aligner.errors import InputError
-
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
-
-
-def _reason(error: Exception) -> str:
-    return next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
-
-
-class HubFolder:
-    """Opening one fetches its small files. Weights are fetched when they are first needed."""
-
-    def __init__(self, name: str, kind: str) -> None:
-        self.name, self._kind = name, kind
-        local = Path(name).expanduser()
-        if local.is_file():
-            raise InputError(f"the {kind} {name} is a file; give the folder that holds its config and weights")
-        self._is_local = local.is_dir()
-        if not self._is_local and (name.startswith((".", "/", "~")) or name.count("/") > 1):
-            raise InputError(f"the {kind} folder {name} does not exist")
-        self.folder = local if self._is_local else self._download(_SMALL_FILES)
-        self.location = str(local.resolve()) if self._is_local else name
-        """A name that works from any working directory."""
-
-    def read_json(self, file: str) -> dict[str, Any]:
-        path = self.folder / file
-        try:
-            return json.loads(path.read_bytes()) if path.exists() else {}
-        except ValueError as error:
-            raise InputError(f"{path} is not valid JSON: {error}") from None
-
-    def weight_files(self, names: Sequence[str] = ("model.safetensors", "pytorch_model.bin")) -> list[Path]:
-        for single in names:
-            shards = sorted(set(self.read_json(f"{single}.index.json").get("weight_map", {}).values()))
-            wanted = [single] if not shards or (self.folder / single).exists() else shards
-            if not self._is_local and not all((self.folder / file).exists() for file in wanted):
-                self.folder = self._download(wanted)
-            missing = [file for file in wanted if not (self.folder / file).exists()]
-            if not missing:
-                return [self.folder / file for file in wanted]
-            if shards:
-                raise InputError(f"{self.name} lacks the weight file {missing[0]}, which its index names")
-        raise InputError(f"{self.name} has no weights: expected {' or '.join(names)}")
-
-    def _download(self, patterns: list[str]) -> Path:
-        logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-        try:
-            with huggingface_hub.utils.disable_progress_bars():
-                return Path(
-                    huggingface_hub.snapshot_download(self.name, allow_patterns=patterns, ignore_patterns="*/*")
-                )
-        except Exception as error:  # the hub client's errors share no base class
-            raise InputError(
-                f"the {self._kind} {self.name} is not a folder here, and the Hugging Face hub did not provide it "
-                f"({_reason(error)}). Check the name, and log in if it is gated"
-            ) from None
+from nemo_aligner.models.folder import HubFolder
+from nemo_aligner.models.nemo.checkpoint import Checkpoint, is_checkpoint
+from nemo_aligner.models.nemo.description import config_from, describe
+from nemo_aligner.models.nemo.weights import MegatronWeights
 
 
 class ModelFiles(HubFolder):
+    """A Hugging Face model. Given a `.nemo` archive or a Megatron checkpoint, this makes `CheckpointFiles`."""
+
+    megatron_weights: MegatronWeights | None = None
+    """If set, `folder` is nothing that Transformers could load."""
+
+    def __new__(cls, name: str) -> "ModelFiles":
+        return super().__new__(CheckpointFiles if is_checkpoint(name) else cls)
+
+    def __getnewargs__(self) -> tuple[str]:
+        return (self.location,)
+
     def __init__(self, name: str) -> None:
         super().__init__(name, "model")
+        self.tokenizer_location = self.location
         self.raw_config = self.read_json("config.json")
         if not self.raw_config:
             raise InputError(f"{name} has no config.json, so it is not a Hugging Face model{self._hint()}")
@@ -82,28 +39,38 @@ class ModelFiles(HubFolder):
             return ". To train this adapter, give its base as --model and see model.peft.restore_from_path"
         if (self.folder / "state.json").exists():
             return ". To export this checkpoint, see 'Stopping and resuming' in docs/runs.md"
+        if archive := min(self.folder.glob("*.nemo"), default=None):
+            return f". Did you mean {archive}?"
         return f". Did you mean {self.folder / 'model'}?" if (self.folder / "model" / "config.json").exists() else ""
-
-    def config(self) -> Any:
-        return self._load(transformers.AutoConfig, "config")
-
-    def tokenizer(self) -> Any:
-        if not any(
-            any(self.folder.glob(pattern)) for pattern in ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")
-        ):
-            raise InputError(f"{self.name} has no tokenizer files; save the tokenizer beside the weights")
-        return self._load(transformers.AutoTokenizer, "tokenizer")
 
     def stop_ids(self) -> list[int]:
         """The end tokens that Transformers' `generate` stops at."""
         ids = self.read_json("generation_config.json").get("eos_token_id", self.raw_config.get("eos_token_id"))
         return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
 
-    def _load(self, loader: Any, what: str) -> Any:
-        try:
-            return loader.from_pretrained(self.folder, trust_remote_code=False)
-        except Exception as error:  # Transformers and its back ends raise many unrelated types for a bad file
-            raise InputError(f"cannot load the {what} of {self.name}: {_reason(error)}") from None
+
+class CheckpointFiles(ModelFiles):
+    """Answers as the checkpoint's Hugging Face form would, which is never written."""
+
+    def __init__(self, name: str) -> None:
+        checkpoint = Checkpoint(name)
+        self._described = described = describe(checkpoint)
+        self.name, self.folder, self.location = name, checkpoint.path, checkpoint.location
+        self.raw_config, self.tokenizer_location = described.config, described.tokenizer_location
+        self.megatron_weights = MegatronWeights(checkpoint.tensors, described.spec, name)
+
+    def read_json(self, file: str) -> dict[str, Any]:
+        files = {"config.json": self.raw_config, "generation_config.json": self._described.generation}
+        return copy.deepcopy(files.get(file, {}))
+
+    def config(self) -> Any:
+        return config_from(self.raw_config)
+
+    def tokenizer(self) -> Any:
+        return copy.deepcopy(self._described.tokenizer)
+
+    def weight_files(self, names: Any = ()) -> list[Path]:
+        raise InputError(f"Transformers cannot load {self.name}; run `nemo-aligner convert {self.name} FOLDER` first")
 
 
 def open_weights(path: Path) -> dict[str, Any]:

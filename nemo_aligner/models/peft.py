@@ -19,9 +19,10 @@ from nemo_aligner.console import log
 from nemo_aligner.errors import InputError
 from nemo_aligner.models.export import save_tensors
 from nemo_aligner.models.families.base import Family, require
-from nemo_aligner.models.hub import HubFolder, open_weights
+from nemo_aligner.models.folder import HubFolder
+from nemo_aligner.models.hub import open_weights
 from nemo_aligner.models.source import ModelSource
-from nemo_aligner.models.spec import Adapter
+from nemo_aligner.models.spec import Adapter, is_scalar_head
 
 _PREFIX = "base_model.model."
 _BASE_FILE = "base_model.json"
@@ -111,8 +112,9 @@ def read_adapter(name: str, source: ModelSource) -> tuple[dict[str, Adapter], di
         scale = alpha / (math.sqrt(len(a)) if config.get("use_rslora") else len(a))
         adapters[projection] = Adapter(f"{owner}.lora_a", len(a), scale)
         tensors |= {f"{owner}.lora_a": a, f"{projection}.lora_b": b}
-    if "score.weight" in stored and tuple(stored["score.weight"].shape) == shapes.get("score.weight"):
-        tensors["score.weight"] = stored.pop("score.weight")
+    for head in filter(is_scalar_head, shapes):
+        if head in stored and tuple(stored[head].shape) == shapes[head]:
+            tensors[head] = stored.pop(head)
     if unused := sorted(stored.keys() - used):
         raise InputError(
             f"the adapter {name} holds {unused[0]}, which has no place in {source.files.name} as it is used here. "
@@ -169,7 +171,7 @@ def write_adapter(folder: Path, source: ModelSource, trained: Mapping[str, Tenso
         scales[target] = adapters[names[0]].scale
         parameters |= {stack} if stack else set()
 
-    tensors = {"score.weight": trained["score.weight"]} if source.spec.scalars else {}
+    tensors = {name: tensor for name, tensor in trained.items() if is_scalar_head(name)}
     for target, stacked in targets.items():
         with_down = target.replace("gate_up_proj", "down_proj") in targets
         module = _wrapper_of(target, with_down) if target in parameters else target

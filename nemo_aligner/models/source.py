@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from nemo_aligner.errors import InputError
-from nemo_aligner.models.families import FAMILIES
-from nemo_aligner.models.families.base import Family, require
+from nemo_aligner.models.families import read_spec
+from nemo_aligner.models.families.base import Family
 from nemo_aligner.models.hub import ModelFiles, open_weights
-from nemo_aligner.models.spec import ModelSpec, is_adapter
-from nemo_aligner.parallel.pieces import Piece
+from nemo_aligner.models.spec import BIAS_KEY, ModelSpec, is_adapter, is_scalar_head
+from nemo_aligner.parallel.pieces import Part, Piece
 from nemo_aligner.seeds import derive_seed
 
 # Heads that a role may replace, and buffers that older Transformers versions saved.
@@ -31,18 +31,7 @@ class ModelSource:
 
     @classmethod
     def open(cls, files: ModelFiles) -> "ModelSource":
-        try:
-            require("model_type", files.raw_config.get("model_type"), FAMILIES)
-            family = FAMILIES[files.raw_config["model_type"]]
-            architecture = (files.raw_config.get("architectures") or [family.language_class])[0]
-            require("architectures", architecture, [family.language_class, family.classifier_class])
-            for option in ("quantization_config", "auto_map"):
-                require(option, files.raw_config.get(option), [None])
-            config = files.config()
-            spec = family.read_config(config)
-        except InputError as error:
-            raise InputError(f"{files.name}: {error}") from None
-        return cls(files, family, replace(spec, scalars=config.num_labels * (architecture == family.classifier_class)))
+        return cls(files, *read_spec(files.name, files.raw_config, files.config))
 
     @classmethod
     def language_model(cls, files: ModelFiles) -> "ModelSource":
@@ -52,32 +41,55 @@ class ModelSource:
         return source
 
     def with_new_head(self, scalars: int, seed: int) -> "ModelSource":
-        return replace(self, spec=replace(self.spec, scalars=scalars), head_seed=seed)
+        return replace(self, spec=replace(self.spec, scalars=scalars, scalar_bias=False), head_seed=seed)
 
     def load(self, pieces: Iterable[Piece]) -> None:
-        read = self.reader()
+        read = self.part_reader()
         for piece in pieces:
-            piece.data.copy_(read(piece.part.name)[piece.part.slices])
+            piece.data.copy_(read(piece.part))
 
     def reader(self) -> Callable[[str], Tensor]:
-        """Our name -> the whole tensor at the start of a run. The files stay mapped as long as the result lives."""
-        stored = {name: tensor for path in self.files.weight_files() for name, tensor in open_weights(path).items()}
-        shapes = self.spec.shapes()
-        self._refuse_unused(stored)
-        return lambda name: self.added[name] if name in self.added else self._whole(name, shapes[name], stored)
+        """Our name -> the whole tensor at the start of a run."""
+        read, shapes = self.part_reader(), self.spec.shapes()
+        return lambda name: read(Part.of(name, shapes[name]))
+
+    def part_reader(self) -> Callable[[Part], Tensor]:
+        """Touches only a part's own bytes. The files stay mapped as long as the result lives."""
+        pretrained = self.files.megatron_weights or self._transformers_weights()
+
+        def read(part: Part) -> Tensor:
+            if part.name in self.added:
+                return self.added[part.name][part.slices]
+            if part.name == "score.weight" and self.head_seed is not None:
+                generator = torch.Generator().manual_seed(derive_seed(self.head_seed, part.name))
+                drawn = (
+                    torch.randn(part.shape, generator=generator) * 0.1 / part.shape[1] ** 0.5
+                )  # outputs start near 0
+                return drawn[part.slices]
+            return pretrained(part)
+
+        return read
 
     def fingerprint(self) -> str:
         """Tells the pretrained weights from others, by a few values of each tensor."""
-        digest, read = hashlib.sha256(), self.reader()
-        for name in self.spec.shapes():
-            if not is_adapter(name) and name != "score.weight":
-                digest.update(torch.atleast_2d(read(name))[-2:, -256:].float().numpy().tobytes())
+        digest, read = hashlib.sha256(), self.part_reader()
+        for name, shape in self.spec.shapes().items():
+            if not is_adapter(name) and not is_scalar_head(name):
+                size = tuple(map(min, shape, (2, 256)[-len(shape) :]))
+                corner = Part(name, shape, tuple(whole - each for whole, each in zip(shape, size, strict=True)), size)
+                digest.update(read(corner).float().numpy().tobytes())
         return digest.hexdigest()
+
+    def _transformers_weights(self) -> Callable[[Part], Tensor]:
+        stored = {name: tensor for path in self.files.weight_files() for name, tensor in open_weights(path).items()}
+        self._refuse_unused(stored)
+        return lambda part: self._whole(part.name, part.shape, stored)[part.slices]
 
     def _refuse_unused(self, tensors: dict[str, Tensor]) -> None:
         """A tensor that we would ignore belongs to a feature that we would silently leave out."""
         prefix, name = self.family.prefix, self.files.name
         used = {self.family.locate(own).name.removeprefix(prefix) for own in self.spec.shapes() if not is_adapter(own)}
+        used |= {"score.bias"} if self.files.raw_config.get(BIAS_KEY) else set()  # of a head that was replaced
         for stored in tensors:
             if stored.removeprefix(prefix) not in used and not stored.endswith(_NOT_NEEDED):
                 raise InputError(
@@ -92,9 +104,6 @@ class ModelSource:
                 )
 
     def _whole(self, name: str, shape: tuple[int, ...], tensors: dict[str, Tensor]) -> Tensor:
-        if name == "score.weight" and self.head_seed is not None:
-            generator = torch.Generator().manual_seed(derive_seed(self.head_seed, name))
-            return torch.randn(shape, generator=generator) * 0.1 / shape[1] ** 0.5  # outputs start near 0
         stored = self.family.locate(name)
         tensor = tensors.get(stored.name, tensors.get(stored.name.removeprefix(self.family.prefix)))
         if tensor is None:

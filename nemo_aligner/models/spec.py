@@ -6,6 +6,12 @@ from typing import Any, Literal
 
 from nemo_aligner.parallel.pieces import Shape
 
+BIAS_KEY = "score_bias"
+"""True in the config.json of a reward model whose weights hold `score.bias`."""
+
+CARD_KEY = "nemo_aligner"
+"""Where a reward model's config.json says how the model is to be read."""
+
 
 @dataclass(frozen=True)
 class Experts:
@@ -56,6 +62,8 @@ class ModelSpec:
     experts: Experts | None = None
     scalars: int = 0
     """Outputs of a reward or value head. With none, the model has a language head."""
+    scalar_bias: bool = False
+    """That head has a bias, as NeMo's do and Transformers' do not."""
     adapters: Mapping[str, Adapter] = field(default_factory=dict)
     """By projection. With any, the pretrained weights are frozen."""
 
@@ -99,7 +107,7 @@ class ModelSpec:
                 add_mlp(f"layers.{layer}", self.ffn_size)
         add("norm", (hidden,), norm_bias)
         if self.scalars:
-            add("score", (self.scalars, hidden))
+            add("score", (self.scalars, hidden), self.scalar_bias)
         elif not self.tied:
             add("head", (self.vocab_size, hidden))
         return shapes
@@ -110,10 +118,14 @@ class ModelSpec:
         return [name.removesuffix(".weight") for name in matrices if name.startswith("layers.")]
 
     def is_trained(self, name: str) -> bool:
-        return not self.adapters or is_adapter(name) or name == "score.weight"
+        return not self.adapters or is_adapter(name) or is_scalar_head(name)
 
     def trained_shapes(self) -> dict[str, Shape]:
         return {name: shape for name, shape in self.shapes().items() if self.is_trained(name)}
+
+
+def is_scalar_head(name: str) -> bool:
+    return name.startswith("score.")
 
 
 def is_adapter(name: str) -> bool:

@@ -1,5 +1,6 @@
-"""A run's result: `model/`, and `adapter/` after LoRA."""
+"""A run's result: `model/`, `adapter/` after LoRA, and a `.nemo` archive if one is asked for."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,17 @@ import torch
 
 from nemo_aligner.console import log
 from nemo_aligner.models.export import write_config, write_weights
+from nemo_aligner.models.hub import ModelFiles
 from nemo_aligner.models.lora import merged
+from nemo_aligner.models.nemo.export import architecture_of
 from nemo_aligner.models.peft import write_adapter
+from nemo_aligner.models.source import ModelSource
 from nemo_aligner.training.algorithm import Algorithm
+from nemo_aligner.training.convert import write_model
 from nemo_aligner.training.folder import writing
+from nemo_aligner.training.settings import RunSettings
+
+_NAMED = re.compile(r"gpt_(sft|knowledge_distillation|\w+_actor)")
 
 
 def export(algorithm: Algorithm[Any, Any], folder: Path) -> Path:
@@ -37,4 +45,18 @@ def export(algorithm: Algorithm[Any, Any], folder: Path) -> Path:
         write_config(staging, source, dtype, encoder.stop_ids, additions)
         encoder.tokenizer.save_pretrained(staging)
     log.info("wrote %s", target)
+    if settings.exp_manager.checkpoint_callback_params.save_nemo_on_train_end:
+        write_model(ModelSource.open(ModelFiles(str(target))), archive_path(settings, folder), "nemo")
     return target
+
+
+def check_export(algorithm: Algorithm[Any, Any]) -> None:
+    """Refuse, before training, an export that would fail after it."""
+    if algorithm.settings.exp_manager.checkpoint_callback_params.save_nemo_on_train_end:
+        architecture_of(algorithm.source)
+
+
+def archive_path(settings: RunSettings, folder: Path) -> Path:
+    """Where NeMo-Aligner puts it, under the name that its config for the algorithm gives."""
+    default = "megatron_gpt" + (f"_{match[1]}" if (match := _NAMED.fullmatch(settings.base_config or "")) else "")
+    return folder / "checkpoints" / f"{settings.exp_manager.name or default}.nemo"

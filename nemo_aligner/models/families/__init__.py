@@ -1,11 +1,17 @@
 """The supported architectures. A family is a config mapping and a weight map."""
 
-from nemo_aligner.models.families.base import Family
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from nemo_aligner.errors import InputError
+from nemo_aligner.models.families.base import Family, require
 from nemo_aligner.models.families.gpt2 import GPT2
 from nemo_aligner.models.families.llama import LLAMA
 from nemo_aligner.models.families.mistral import MISTRAL, MIXTRAL
 from nemo_aligner.models.families.nemotron import NEMOTRON
 from nemo_aligner.models.families.qwen import QWEN2, QWEN3, QWEN3_MOE
+from nemo_aligner.models.spec import BIAS_KEY, ModelSpec
 
 FAMILIES: dict[str, Family] = {
     "gpt2": GPT2,
@@ -17,3 +23,21 @@ FAMILIES: dict[str, Family] = {
     "qwen3": QWEN3,
     "qwen3_moe": QWEN3_MOE,
 }
+
+
+def read_spec(name: str, raw_config: Mapping[str, Any], load_config: Callable[[], Any]) -> tuple[Family, ModelSpec]:
+    """Transformers is asked for the config only once it is known to be one of ours."""
+    try:
+        require("model_type", raw_config.get("model_type"), FAMILIES)
+        family = FAMILIES[raw_config["model_type"]]
+        architecture = (raw_config.get("architectures") or [family.language_class])[0]
+        require("architectures", architecture, [family.language_class, family.classifier_class])
+        for option in ("quantization_config", "auto_map"):
+            require(option, raw_config.get(option), [None])
+        config = load_config()
+        spec = family.read_config(config)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
+    if architecture == family.language_class:
+        return family, spec
+    return family, replace(spec, scalars=config.num_labels, scalar_bias=bool(raw_config.get(BIAS_KEY)))

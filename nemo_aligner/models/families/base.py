@@ -8,7 +8,7 @@ from typing import Any
 from nemo_aligner.errors import InputError
 from nemo_aligner.models.spec import ModelSpec
 
-_HEADS = {"head.weight": "lm_head.weight", "score.weight": "score.weight"}
+_HEADS = {"head.weight": "lm_head.weight", "score.weight": "score.weight", "score.bias": "score.bias"}
 
 
 @dataclass(frozen=True)

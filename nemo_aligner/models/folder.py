@@ -1,0 +1,83 @@
+"""Files in Hugging Face's layout, from a folder or the hub. No code in them is ever run."""
+
+import json
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import transformers
+
+from nemo_aligner.errors import InputError
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+
+
+def _reason(error: Exception) -> str:
+    return next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
+
+
+class HubFolder:
+    """Opening one fetches its small files. Weights are fetched when they are first needed."""
+
+    def __init__(self, name: str, kind: str) -> None:
+        self.name, self._kind = name, kind
+        local = Path(name).expanduser()
+        if local.is_file():
+            raise InputError(f"the {kind} {name} is a file; give the folder that holds its config and weights")
+        self._is_local = local.is_dir()
+        if not self._is_local and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+            raise InputError(f"the {kind} folder {name} does not exist")
+        self.folder = local if self._is_local else self._download(_SMALL_FILES)
+        self.location = str(local.resolve()) if self._is_local else name
+        """A name that works from any working directory."""
+
+    def read_json(self, file: str) -> dict[str, Any]:
+        path = self.folder / file
+        try:
+            return json.loads(path.read_bytes()) if path.exists() else {}
+        except ValueError as error:
+            raise InputError(f"{path} is not valid JSON: {error}") from None
+
+    def weight_files(self, names: Sequence[str] = ("model.safetensors", "pytorch_model.bin")) -> list[Path]:
+        for single in names:
+            shards = sorted(set(self.read_json(f"{single}.index.json").get("weight_map", {}).values()))
+            wanted = [single] if not shards or (self.folder / single).exists() else shards
+            if not self._is_local and not all((self.folder / file).exists() for file in wanted):
+                self.folder = self._download(wanted)
+            missing = [file for file in wanted if not (self.folder / file).exists()]
+            if not missing:
+                return [self.folder / file for file in wanted]
+            if shards:
+                raise InputError(f"{self.name} lacks the weight file {missing[0]}, which its index names")
+        raise InputError(f"{self.name} has no weights: expected {' or '.join(names)}")
+
+    def config(self) -> Any:
+        return self._load(transformers.AutoConfig, "config")
+
+    def tokenizer(self) -> Any:
+        if not any(
+            any(self.folder.glob(pattern)) for pattern in ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")
+        ):
+            raise InputError(f"{self.name} has no tokenizer files; save the tokenizer beside the weights")
+        return self._load(transformers.AutoTokenizer, "tokenizer")
+
+    def _load(self, loader: Any, what: str) -> Any:
+        try:
+            return loader.from_pretrained(self.folder, trust_remote_code=False)
+        except Exception as error:  # Transformers and its back ends raise many unrelated types for a bad file
+            raise InputError(f"cannot load the {what} of {self.name}: {_reason(error)}") from None
+
+    def _download(self, patterns: list[str]) -> Path:
+        logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+        try:
+            with huggingface_hub.utils.disable_progress_bars():
+                return Path(
+                    huggingface_hub.snapshot_download(self.name, allow_patterns=patterns, ignore_patterns="*/*")
+                )
+        except Exception as error:  # the hub client's errors share no base class
+            raise InputError(
+                f"the {self._kind} {self.name} is not a folder here, and the Hugging Face hub did not provide it "
+                f"({_reason(error)}). Check the name, and log in if it is gated"
+            ) from None

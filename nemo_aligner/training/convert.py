@@ -1,0 +1,85 @@
+"""A model from one form to another: Hugging Face's, a `.nemo` archive, or a Megatron `torch_dist` folder."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Literal
+
+import torch
+
+from nemo_aligner.console import log
+from nemo_aligner.data.encoder import Encoder
+from nemo_aligner.data.settings import TextSettings
+from nemo_aligner.errors import AlignerError, InputError
+from nemo_aligner.models.export import write_config, write_weights
+from nemo_aligner.models.hub import ModelFiles
+from nemo_aligner.models.nemo.archive import replacing
+from nemo_aligner.models.nemo.export import architecture_of, write_archive, write_folder
+from nemo_aligner.models.nemo.tokenizer import EMBEDDED
+from nemo_aligner.models.source import ModelSource
+from nemo_aligner.parallel.pieces import Part
+from nemo_aligner.rewards.model import choose_pad_token
+from nemo_aligner.training.folder import discard, staging_for, writing
+
+Form = Literal["hf", "nemo", "torch_dist"]
+
+
+def convert(source: str, target: str, form: Form | None = None, dtype: str | None = None) -> Path:
+    """Without `form`, the target's name decides. Without `dtype`, each tensor keeps its own."""
+    path = Path(target).expanduser().absolute()
+    if (form := form or ("nemo" if path.suffix == ".nemo" else "hf")) != "nemo" and path.suffix == ".nemo":
+        raise InputError(f"a target that ends in .nemo is an archive; give --to {form} a folder's name")
+    if form == "nemo" and path.suffix != ".nemo":
+        raise InputError(f"an archive's name must end in .nemo, as in {target}.nemo")
+    if path.exists() and (form == "nemo" or not path.is_dir() or any(path.iterdir())):
+        raise InputError(f"{target} exists already; remove it, or give another target")
+    write_model(ModelSource.open(ModelFiles(source)), path, form, getattr(torch, dtype) if dtype else None)
+    return path
+
+
+def write_model(source: ModelSource, target: Path, form: Form, dtype: torch.dtype | None = None) -> None:
+    """`target` appears all at once, in place of any that was there."""
+    if form != "hf":
+        architecture_of(source)
+    read, shapes, tokenizer = source.part_reader(), source.spec.shapes(), source.files.tokenizer()
+    weights = ((name, read(Part.of(name, shape)).to(dtype=dtype)) for name, shape in shapes.items())
+    main_dtype = dtype or read(Part.of("embed.weight", shapes["embed.weight"], range(1))).dtype
+    additions = _padding(source, tokenizer) if source.spec.scalars else {}
+
+    def write_small_files(folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        write_config(folder, source, main_dtype, source.files.stop_ids(), additions)
+        tokenizer.save_pretrained(folder)
+
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write {target}: {error.strerror}") from None
+    if form == "nemo":
+        try:
+            with TemporaryDirectory() as scratch, replacing(target) as draft:
+                write_small_files(Path(scratch))
+                write_archive(draft, source, weights, main_dtype, Path(scratch))
+        except OSError as error:
+            raise AlignerError(f"cannot write {target}: {error.strerror or error}") from None
+    else:
+        discard(staging_for(target))  # what a conversion that was killed left
+        try:
+            with writing(target) as staging:
+                if form == "hf":
+                    write_weights(staging, source, weights, None)
+                else:
+                    write_folder(staging, source, weights)
+                write_small_files(staging if form == "hf" else staging / EMBEDDED)
+        finally:
+            discard(staging_for(target))
+    log.info("wrote %s", target)
+    if form == "hf" and source.spec.scalar_bias:
+        log.warning("plain Transformers ignores score.bias: add it to that model's logits to get these rewards")
+
+
+def _padding(source: ModelSource, tokenizer: Any) -> dict[str, Any]:
+    """NeMo's reward models have no pad token, and Transformers needs one to find where a text ends."""
+    if source.files.raw_config.get("pad_token_id") is not None:
+        return {}
+    tokenizer.pad_token = choose_pad_token(Encoder(tokenizer, TextSettings(), source.files.stop_ids()))
+    return {"pad_token_id": tokenizer.pad_token_id}
