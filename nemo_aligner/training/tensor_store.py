@@ -16,6 +16,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from nemo_aligner.errors import InputError
 from nemo_aligner.parallel.group import Group
 from nemo_aligner.parallel.pieces import Piece, by_name
+from nemo_aligner.pickles import RestrictedUnpickler
 
 _DCP = "torch.distributed.checkpoint"
 _METADATA_CLASSES = {
@@ -29,13 +30,6 @@ _METADATA_CLASSES = {
     "pathlib": {"PosixPath"},
     "pathlib._local": {"PosixPath"},
 }
-
-
-class _MetadataUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if name not in _METADATA_CLASSES.get(module, ()):
-            raise pickle.UnpicklingError(f"its metadata names {module}.{name}, which no checkpoint needs")
-        return super().find_class(module, name)
 
 
 def _chunk(piece: Piece) -> ChunkStorageMetadata:
@@ -94,7 +88,7 @@ def load_pieces(folder: Path, pieces: Iterable[Piece]) -> None:
     pieces = list(pieces)
     try:
         with (folder / ".metadata").open("rb") as file:
-            metadata = _MetadataUnpickler(file).load()
+            metadata = RestrictedUnpickler(file, _METADATA_CLASSES).load()
         reads = []
         for name, own in by_name(pieces).items():
             stored = metadata.state_dict_metadata.get(name)
