@@ -52,6 +52,12 @@ def _run(options: argparse.Namespace) -> None:
 
         run_demo(options.model, options.out, options.steps)
         return
+    if options.command == "convert":
+        from nemo_aligner.training.convert import convert
+
+        speak(True)
+        convert(options.source, options.target, options.to, options.dtype)
+        return
     overrides = read_config(find_config(options.config_name, Path(options.config_path))) if options.config_name else []
     for flag, value in options.changes:
         overrides.append(literal(FLAGS[flag].key, value) if flag in FLAGS else parse_override(value))

@@ -24,7 +24,7 @@ class Command(NamedTuple):
 
 
 FLAGS = {
-    "--model": Flag("pretrained_checkpoint.restore_from_path", "NAME_OR_DIR", "a Hugging Face model"),
+    "--model": Flag("pretrained_checkpoint.restore_from_path", "NAME_OR_DIR", "a Hugging Face or .nemo model"),
     "--train": Flag("model.data.data_prefix.train", "FILE", "training rows, as JSON Lines or a JSON array"),
     "--val": Flag("model.data.data_prefix.validation", "FILE", "validation rows"),
     "--out": Flag("exp_manager.explicit_log_dir", "DIR", "the run's folder; repeating the command resumes the run"),
@@ -114,6 +114,12 @@ def build_parser() -> argparse.ArgumentParser:
         sub.add_argument("--config-path", default=".", metavar="DIR", help="the folder of --config-name")
         sub.add_argument("--config-name", metavar="NAME", help="a YAML recipe, applied before flags and overrides")
         sub.add_argument("--override", action=_InOrder, help=argparse.SUPPRESS)
+    about = "convert a model between Hugging Face's form, a .nemo archive and a Megatron checkpoint"
+    convert = commands.add_parser("convert", help=about, description=about, allow_abbrev=False)
+    convert.add_argument("source", metavar="SOURCE", help="any of the three; CHECKPOINT@MODEL adds what one lacks")
+    convert.add_argument("target", metavar="TARGET", help="a new archive if it ends in .nemo, or else a new folder")
+    convert.add_argument("--to", choices=("hf", "nemo", "torch_dist"), help="the form; a folder's default is hf")
+    convert.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="by default, the source's")
     demo = commands.add_parser("demo", help="run SFT, reward training and PPO on built-in data")
     demo.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", metavar="NAME_OR_DIR")
     demo.add_argument("--out", metavar="DIR", help="where the three runs go; by default, a new folder under runs/")

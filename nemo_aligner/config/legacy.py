@@ -66,7 +66,6 @@ _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     r"model\.data\.sample": ((False,), "set trainer.max_steps; the data repeats until it is reached"),
     r"model\.data\.apply_ftfy": ((False,), "repair the text before training"),
     r"(model\.data\.\w+_ds|data\.data)\.add_sep": ((False,), "put the separator in model.data.prompt_template"),
-    r".*\.save_nemo_on_train_end": ((False,), ".nemo export is not supported yet; model/ holds the result"),
 }
 
 

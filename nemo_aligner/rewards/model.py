@@ -18,10 +18,9 @@ from nemo_aligner.engine.settings import LayoutSettings
 from nemo_aligner.errors import InputError
 from nemo_aligner.models.hub import ModelFiles
 from nemo_aligner.models.source import ModelSource
+from nemo_aligner.models.spec import CARD_KEY
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.rewards.base import Response, TokenReward, short_name
-
-CARD_KEY = "nemo_aligner"
 
 
 class RewardCard(Settings):

@@ -69,6 +69,8 @@ class CheckpointSettings(Settings):
     """Unset: `max` for accuracies and rewards, else `min`."""
     save_top_k: Annotated[int, Field(ge=-1)] = 3
     """The best ones are kept, besides the newest. -1 keeps all."""
+    save_nemo_on_train_end: bool = False
+    """Also write the final model as `checkpoints/NAME.nemo`; see docs/checkpoints.md."""
 
 
 class ExperimentSettings(Settings):
@@ -119,7 +121,7 @@ def default_chat_tokens(settings: CommandSettings) -> ChatTokens:
 
 class StartModel(Settings):
     restore_from_path: str | None = None
-    """`--model`: a Hugging Face model's folder or hub name."""
+    """`--model`: a Hugging Face model's folder or hub name, a `.nemo` archive or a Megatron checkpoint."""
 
     def required(self) -> str:
         if not self.restore_from_path:

@@ -13,6 +13,7 @@ from nemo_aligner.errors import InputError
 from nemo_aligner.parallel.launch import launch, world_size
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.training.algorithm import Algorithm, Given
+from nemo_aligner.training.export import check_export
 from nemo_aligner.training.folder import claim_folder
 from nemo_aligner.training.logs import check_extras
 from nemo_aligner.training.loop import Loop, Result
@@ -89,5 +90,6 @@ class Trainer:
 def _fit(algorithm_class: type[Algorithm[Any, Any]], settings: RunSettings, given: Given, world: World) -> Result:
     deadline = time.monotonic() + settings.exp_manager.time_limit()
     algorithm = algorithm_class(settings, world, given)
+    check_export(algorithm)
     with claim_folder(settings.exp_manager, settings.section, world.group) as folder:
         return Loop(algorithm, folder, deadline).run()
