@@ -247,10 +247,14 @@ def test_training_starts_from_an_archive_and_ends_with_one(archive, model, tmp_p
     result = runs.train("sft", archive, tmp_path / "nemo", save)
     runs.assert_same_run(result.out, runs.train("sft", model, tmp_path / "hf").out, exact=True)
     assert_same_model(result.out / "checkpoints" / "megatron_gpt_sft.nemo", result.model)
+    draft = result.out / "checkpoints" / ".megatron_gpt_sft.nemo.abcdefgh"
+    draft.write_text("what a killed run left")
     further = runs.train("sft", archive, result.out, save, {"trainer.max_steps": 4})
+    assert not draft.exists()
     assert_same_model(result.out / "checkpoints" / "megatron_gpt_sft.nemo", further.model)
 
 
+@pytest.mark.slow
 def test_an_adapter_on_an_archive_is_one_on_the_same_hugging_face_model(archive, model, tmp_path, warnings_):
     keys = {"exp_manager.checkpoint_callback_params.save_nemo_on_train_end": True, "exp_manager.name": "mine"}
     first = runs.train("dpo", archive, tmp_path / "first", runs.LORA, keys)
@@ -260,6 +264,7 @@ def test_an_adapter_on_an_archive_is_one_on_the_same_hugging_face_model(archive,
     assert not [message for message in warnings_ if "was trained on" in message]
 
 
+@pytest.mark.slow
 def test_an_archive_generates_and_teaches(archive, model, llama, tmp_path):
     rows, keys = tiny.prompt_rows(2), {"model.inference.length_params.max_length": 6}
     assert generate(archive, rows, overrides=keys) == generate(model, rows, overrides=keys)
@@ -318,12 +323,14 @@ def test_training_moves_the_bias_by_its_gradient(reward, model, tmp_path, keys):
         )
 
 
+@pytest.mark.slow
 def test_a_new_head_has_no_bias(reward, tmp_path):
     for name, start in (("from-nemo", reward), ("from-hf", convert(str(reward), str(tmp_path / "hf")))):
         result = runs.train("rm", start, tmp_path / name, {"trainer.max_steps": 1})
         assert "score.bias" not in runs.weights(result.model) and len(rewards(result.model)) == 2
 
 
+@pytest.mark.slow
 def test_the_bias_shifts_ppos_rewards_and_its_critics_values(reward, model, tmp_path):
     unbiased = extracted(tmp_path / "unbiased", model, head=(HEAD[0], 0 * HEAD[1]), **REGRESSION)
     keys = {"trainer.max_steps": 1, "model.ppo.mask_unfinished": False}

@@ -231,6 +231,7 @@ def test_a_file_cut_short_or_missing_is_found_before_weights_load(copy_of, form,
         open_source(folder)
 
 
+@pytest.mark.slow
 def test_garbled_metadata_never_ends_in_a_traceback(copy_of):
     path, rng = copy_of() / "model_weights" / ".metadata", random.Random(0)
     whole, refused = path.read_bytes(), 0

@@ -1,5 +1,6 @@
 """A model from one form to another: Hugging Face's, a `.nemo` archive, or a Megatron `torch_dist` folder."""
 
+import glob
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
@@ -56,13 +57,15 @@ def write_model(source: ModelSource, target: Path, form: Form, dtype: torch.dtyp
         raise InputError(f"cannot write {target}: {error.strerror}") from None
     if form == "nemo":
         try:
+            for leftover in target.parent.glob(f".{glob.escape(target.name)}.{'?' * 8}"):  # of a write that was killed
+                leftover.unlink()
             with TemporaryDirectory() as scratch, replacing(target) as draft:
                 write_small_files(Path(scratch))
                 write_archive(draft, source, weights, main_dtype, Path(scratch))
         except OSError as error:
             raise AlignerError(f"cannot write {target}: {error.strerror or error}") from None
     else:
-        discard(staging_for(target))  # what a conversion that was killed left
+        discard(staging_for(target))
         try:
             with writing(target) as staging:
                 if form == "hf":

@@ -44,7 +44,7 @@ _SPLIT_ROWS = re.compile(r"(word_embeddings|output_layer|linear_qkv|linear_fc1)\
 _SPLIT_COLUMNS = re.compile(r"(linear_proj|linear_fc2|rm_head)\.weight$")
 
 _ZARR_TYPES = {"<f4": torch.float32, "<f2": torch.float16, "<f8": torch.float64}
-_ZARR_TYPES |= dict.fromkeys(("bfloat16", "<V2"), torch.bfloat16)
+_ZARR_TYPES |= dict.fromkeys(("bfloat16", "<V2", "|V2"), torch.bfloat16)
 
 
 def plain_name(name: str) -> str:
