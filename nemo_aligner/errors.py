@@ -13,5 +13,9 @@ class InputError(AlignerError):
     exit_status = 2
 
 
+class Broken(AlignerError):
+    """Something that a server cannot do without has failed for good."""
+
+
 class Stuck(AlignerError):
     """A user's code did not return, and threads that it started may never do."""

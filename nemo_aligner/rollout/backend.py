@@ -29,11 +29,14 @@ class Backend(ABC):
     @property
     @abstractmethod
     def busy(self) -> bool:
-        """The same on every rank of the replica."""
+        """The same on every rank that a step needs."""
 
     @abstractmethod
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Replace these whole tensors, while it is not busy."""
+
+    def check(self) -> None:  # noqa: B027
+        """Collective over all replicas, after their steps. Raises `Broken` on every rank if one has failed."""
 
     def close(self) -> None:  # noqa: B027
         """End any process that it started."""
@@ -45,6 +48,7 @@ class Backend(ABC):
         self.add(work)
         while self.busy:
             self.step()
+        self.check()
         own = [(each.index, each.tokens, each.logprobs, self.stop.finished(each)) for each in work]
         gathered = mesh.world.gather_objects(own if mesh.replica.is_last else [])
         return [

@@ -73,6 +73,9 @@ class Sampler(ABC):
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         """Collective: every rank passes all the requests, and gets all the completions in their order."""
 
+    def close(self) -> None:  # noqa: B027
+        """End any process that it started."""
+
     @abstractmethod
     def _load(self) -> None:
         """`version` is still that of the weights before, or None the first time."""

@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Protocol
 from nemo_aligner.config.load import load_settings
 from nemo_aligner.config.overrides import Override
 from nemo_aligner.console import is_first_process, log, speak
-from nemo_aligner.errors import AlignerError, InputError
+from nemo_aligner.errors import AlignerError, Broken, InputError
 from nemo_aligner.parallel.launch import launch, world_size
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.parallel.signals import stop_requests
@@ -109,11 +109,13 @@ class Service(ABC):
             return None
 
     def _carry_out(self, method: str, arguments: tuple[Any, ...], result: Future[Any]) -> None:
-        """A method raises an `AlignerError` on all ranks or on none. Any other error ends the server."""
+        """A method raises an `AlignerError` on all ranks or on none. `Broken`, or any other error, ends the server."""
         try:
             result.set_result(getattr(self, method)(*arguments))
         except AlignerError as error:
             result.set_exception(error)
+            if isinstance(error, Broken):
+                raise
         except Exception as error:
             result.set_exception(AlignerError(f"the server has failed ({type(error).__name__}); see its log"))
             raise

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -97,6 +98,8 @@ class Algorithm(ABC, Generic[C, Item]):
         """Everything that a checkpoint must hold. `model` is the one exported."""
         self.rereads: dict[str, ModelSource] = {}
         """Models whose pretrained weights are in no checkpoint, so that their files must not change under a run."""
+        self.cleanup = ExitStack()
+        """Unwound when the run ends, however it does."""
 
     @cached_property
     def answers(self) -> Answers:

@@ -91,5 +91,5 @@ def _fit(algorithm_class: type[Algorithm[Any, Any]], settings: RunSettings, give
     deadline = time.monotonic() + settings.exp_manager.time_limit()
     algorithm = algorithm_class(settings, world, given)
     check_export(algorithm)
-    with claim_folder(settings.exp_manager, settings.section, world.group) as folder:
+    with algorithm.cleanup, claim_folder(settings.exp_manager, settings.section, world.group) as folder:
         return Loop(algorithm, folder, deadline).run()
