@@ -49,6 +49,10 @@ class GenerationSettings(Settings):
 class TensorRTSettings(Settings):
     python: str | None = None
     """The Python of the environment that has TensorRT-LLM. Unset: this one."""
+    free_gpu_memory_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.5
+    """The most that its KV cache takes, of the memory that is free when it starts."""
+    timeout: Annotated[float, Field(gt=0, le=3000)] = 1800.0
+    """Seconds that it may take to start, to load a layer, or to give the next token."""
 
 
 class GenerationLayout(TensorRTSettings):
