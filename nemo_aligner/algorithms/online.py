@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -117,6 +117,7 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
             self._generation_server or None,
             self.settings.loop.trt_llm,
             rollout,
+            model,
             self.source.spec,
             self.encoder.tokenizer,
             self.sequence_length,
@@ -125,7 +126,8 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
         self._planned_updates = updates
         self.policy = self.add_engine("model", self.start_model, model, updates)
         self.reference = self.add_reference() if with_reference else None
-        self.responder = self.responder_for(self.policy, rollout, placement.sampler(self.policy, model))
+        sampler = self.cleanup.enter_context(closing(placement.sampler(self.policy)))
+        self.responder = self.responder_for(self.policy, rollout, sampler)
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:

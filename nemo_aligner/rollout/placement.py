@@ -8,7 +8,7 @@ from nemo_aligner.engine.settings import LayoutSettings
 from nemo_aligner.models.spec import ModelSpec
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.remote.endpoint import Endpoint
-from nemo_aligner.rollout import tensorrt
+from nemo_aligner.rollout import tensorrt, tensorrt_terms
 from nemo_aligner.rollout.base import Sampler
 from nemo_aligner.rollout.decoding import StopRule
 from nemo_aligner.rollout.local import LocalSampler
@@ -25,12 +25,13 @@ class Placement:
         server: Endpoint | None,
         trt_llm: GenerationLayout,
         settings: GenerationSettings,
+        layout: LayoutSettings,
         spec: ModelSpec,
         tokenizer: Any,
         sequence_length: int,
     ) -> None:
         self._world, self._server, self._trt_llm, self._settings = world, server, trt_llm, settings
-        self._tokenizer, self._sequence_length = tokenizer, sequence_length
+        self._layout, self._tokenizer, self._sequence_length = layout, tokenizer, sequence_length
         self._uses_tensorrt = False
         if server:
             self._info = world.group.first_does(lambda: meet_server(server, spec, tokenizer, sequence_length))
@@ -38,9 +39,14 @@ class Placement:
                 log.warning("trt_llm.enable is set, but %s runs the built-in engine", server.name)
         elif trt_llm.enable:
             self._uses_tensorrt = tensorrt.is_available(trt_llm, world)
+        if self._uses_tensorrt:
+            tensorrt_terms.check_model(spec, world, layout.tensor_model_parallel_size, sequence_length)
+        if self._uses_tensorrt or (server and self._info["backend"] == "tensorrt_llm"):
+            tensorrt_terms.check_sampling(settings.sampling_params, settings.length_params.min_length)
 
-    def sampler(self, policy: Engine, layout: LayoutSettings) -> Sampler:
-        world, slots, stop = self._world, self._settings.rollout_micro_batch_size, StopRule(self._tokenizer)
+    def sampler(self, policy: Engine) -> Sampler:
+        world, layout = self._world, self._layout
+        slots, stop = self._settings.rollout_micro_batch_size, StopRule(self._tokenizer)
         if self._server:
             return RemoteSampler(policy, world, self._server, self._info, len(self._tokenizer))
         if self._uses_tensorrt:

@@ -19,7 +19,7 @@ from nemo_aligner.parallel.mesh import World
 from nemo_aligner.remote.settings import GENERATION_PORT
 from nemo_aligner.remote.vocabulary import vocabulary_hash
 from nemo_aligner.remote.weights import architecture, buckets, unpack
-from nemo_aligner.rollout import tensorrt
+from nemo_aligner.rollout import tensorrt, tensorrt_terms
 from nemo_aligner.rollout.backend import Backend
 from nemo_aligner.rollout.base import Request
 from nemo_aligner.rollout.batcher import Batcher
@@ -66,6 +66,9 @@ class GenerationService(Service):
         self.settings, self.model = settings, LanguageModel(settings, world)
         self._dtype, keys = compute_dtype(settings.trainer.precision, world.device), settings.inference
         self._uses_tensorrt = keys.backend == "tensorrt_llm" and tensorrt.is_available(keys.trt_llm, world)
+        if self._uses_tensorrt:
+            tp = settings.model.tensor_model_parallel_size
+            tensorrt_terms.check_model(self.model.source.spec, world, tp, self.model.sequence_length)
         self.shapes = self.model.source.spec.shapes()
         self._bucket_elements = int(keys.bucket_megabytes * 2**20) // self._dtype.itemsize
         self._live: dict[int, tuple[Decoding, int]] = {}
@@ -112,6 +115,11 @@ class GenerationService(Service):
             "bucket_elements": self._bucket_elements,
         }
 
+    def check(self, request: Request) -> None:
+        """Refuse what the back end cannot do, before it joins a batch."""
+        if self._uses_tensorrt:
+            tensorrt_terms.check_sampling(request.sampling, request.stopping.min_new_tokens)
+
     def advance(self, new: Sequence[tuple[int, int, Request]], cancelled: Sequence[int]) -> list[Progress]:
         """`new` holds each request with its number and its replica."""
         backend, mesh = self.backend, self.backend.mesh
@@ -123,6 +131,7 @@ class GenerationService(Service):
         for _ in range(_STEPS_PER_CALL):
             if backend.busy:
                 backend.step()
+        backend.check()
         own = [
             Progress(number, each.tokens[told:], each.logprobs[told:], each.stopped, each.done)
             for number, (each, told) in self._live.items()

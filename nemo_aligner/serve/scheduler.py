@@ -60,6 +60,8 @@ class Scheduler:
     @asynccontextmanager
     async def order(self, requests: Sequence[Request], version: str | None) -> AsyncIterator[Order]:
         """Leaving early, as when the client hangs up, cancels what is left."""
+        for request in requests:
+            self._service.check(request)
         async with self._gate:
             self.require(version)
             if self._live and len(self._live) + len(requests) > self._service.settings.inference.max_waiting_rows:
