@@ -213,7 +213,7 @@ def test_the_server_answers_clients_and_follows_a_trainer(models, fake, tmp_path
             return post(f"{server.url}/v1/completions", body | own)
 
         asked = [{"top_p": 0, "seed": 1}, {"top_p": 0, "seed": 2}, {"top_k": 3}, {"greedy": True}]
-        asked += [{"greedy": True, "stop_token_ids": [greedy[2]]}, {"repetition_penalty": 1.3}]
+        asked += [{"greedy": True, "stop_token_ids": [greedy[2], 2**40]}, {"repetition_penalty": 1.3}]
         with ThreadPoolExecutor(len(asked)) as pool:
             *replies, (status, refusal) = pool.map(ask, asked)
         assert status == 400 and "repetition_penalty" in refusal["error"]["message"]

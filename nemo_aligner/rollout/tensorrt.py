@@ -87,8 +87,8 @@ class TensorRT(Backend):
 
     def add(self, work: Sequence[Decoding]) -> None:
         if self._worker and work:
-            new = {next(self._numbers): each for each in work}
-            requests = [(number, each.prompt, sampling_params(each.request)) for number, each in new.items()]
+            new, size = {next(self._numbers): each for each in work}, self._source.spec.vocab_size
+            requests = [(number, each.prompt, sampling_params(each.request, size)) for number, each in new.items()]
             self._live |= new
             self._call("add", requests=requests)
 

@@ -47,7 +47,7 @@ def check_sampling(sampling: Sampling | SamplingParams, min_new_tokens: int) -> 
         raise InputError(f"TensorRT-LLM takes a top_k of at most {_MOST_TOP_K}. Lower it, {_OR_BUILT_IN}")
 
 
-def sampling_params(request: Request) -> dict[str, Any]:
+def sampling_params(request: Request, vocabulary: int) -> dict[str, Any]:
     """Nothing is left unset, and top-p is never 0: it takes either for greedy decoding."""
     sampling, stopping = request.sampling, request.stopping
     return {
@@ -56,7 +56,7 @@ def sampling_params(request: Request) -> dict[str, Any]:
         "top_p": sampling.top_p or 1.0,
         "seed": request.seed,
         "max_tokens": stopping.max_new_tokens,
-        "stop_token_ids": list(stopping.stop_ids),
+        "stop_token_ids": [id_ for id_ in stopping.stop_ids if id_ < vocabulary],  # a client may send any number
     }
 
 

@@ -25,6 +25,7 @@ class SamplingParams:
     def __post_init__(self):
         assert 0 <= (self.top_p or 0) <= 1 and 0 <= (self.top_k or 0) <= 1024 and (self.temperature or 0) >= 0
         assert 0 <= (self.seed or 0) < 2**64 and self.max_tokens > 0
+        assert all(id_ < 2**31 for id_ in self.stop_token_ids or ())
 
     @property
     def _is_greedy(self):
