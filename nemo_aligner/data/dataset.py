@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from nemo_aligner.batch.sample import Ints, ints
@@ -31,6 +31,8 @@ class Dataset(Generic[Item]):
     """Of the rows that were kept, in their order."""
     shares: Sequence[Share] = ()
     """In a blend, each file's items and weight."""
+    origins: dict[str, str] = field(default_factory=dict)
+    """By file: how many of its rows were kept, and a hash of them."""
 
 
 class Splits:
@@ -68,16 +70,19 @@ class Splits:
         datasets = {}
         for split, sources in self._sources.items():
             items: list[Item] = []
-            digest, shares = hashlib.sha256(), []
+            digest, shares, origins = hashlib.sha256(), [], {}
             for source in sources:
                 kept = usable(split, source.name, list(regroup(source.records)), convert)
+                own = hashlib.sha256()
                 for record, item in kept:
                     items.append(item)
-                    digest.update(json.dumps(dict(record.row.fields), sort_keys=True, default=str).encode())
+                    digest.update(text := json.dumps(dict(record.row.fields), sort_keys=True, default=str).encode())
+                    own.update(text)
+                origins[source.name] = f"{len(kept)} rows, hash {own.hexdigest()[:12]}"
                 if source.weight:
                     shares.append(Share(len(kept), source.weight))
                     digest.update(repr(shares[-1]).encode())
-            datasets[split] = Dataset(items, digest.hexdigest(), shares)
+            datasets[split] = Dataset(items, digest.hexdigest(), shares, origins)
         return datasets
 
 
