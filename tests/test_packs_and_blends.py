@@ -87,7 +87,9 @@ def test_a_bad_packed_file_is_named_and_runs_no_code(llama, tmp_path):
     np.save(tmp_path / "numbers.npy", np.arange(9))
     (tmp_path / "cut.npy").write_bytes(save(tmp_path / "whole.npy", [good]).read_bytes()[:-9])
     attempts = {
-        save(tmp_path / "code.npy", [Payload(tmp_path / "ran")]): r"code\.npy.*Path\.touch",
+        save(
+            tmp_path / "code.npy", [Payload(tmp_path / "ran")]
+        ): r"code\.npy.*it names (pathlib\.Path\.touch|builtins\.getattr)",
         tmp_path / "numbers.npy": "numbers, not packs",
         tmp_path / "cut.npy": r"cannot read .*cut\.npy",
         save(tmp_path / "a.npy", [good, good | {"seq_start_id": [0, 6]}]): "pack 2: 'seq_start_id' must rise",

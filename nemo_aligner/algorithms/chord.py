@@ -10,7 +10,7 @@ from nemo_aligner.algorithms.online import Prompt
 from nemo_aligner.batch.sample import Sample
 from nemo_aligner.config.overrides import as_overrides, literal
 from nemo_aligner.console import log
-from nemo_aligner.data.dataset import Splits
+from nemo_aligner.data.splits import Splits
 from nemo_aligner.errors import InputError
 from nemo_aligner.losses.base import Loss, Metrics
 from nemo_aligner.losses.language import ExpertLoss
@@ -33,8 +33,8 @@ class CHORD(GRPO[CHORDSettings]):
             log.warning("without mu_warmup_steps or mu_decay_steps, mu is mu_valley=%g throughout", chord.mu_valley)
         super().__init__(settings, world, given)
         files = data.model_copy(update={"data_prefix": {"expert": chord.expert_file}})
-        splits = Splits(files, {} if given.expert is None else {"expert": given.expert}, required="expert")
-        rows = splits.prepare(self.answers.supervised)["expert"]
+        held = {} if given.expert is None else {"expert": given.expert}
+        rows = Splits(files, held, "expert", self.splits.preparer).prepare(self.answers.samples)["expert"]
         self.expert = Cycle("expert", rows, settings.model.seed if data.shuffle else None)
         self.expert_loss = ExpertLoss(chord.enable_phi_function)
         self.expert_batch_size = min(chord.expert_batch_size, len(rows.items))

@@ -83,11 +83,11 @@ class Distillation(OfflineAlgorithm[DistillSettings]):
 
     def _lessons(self, record: Record) -> list[Lesson]:
         if not self.translates:
-            samples = self.answers.supervised(record)
+            samples = self.answers.samples(record)
             return [each.extended(Lesson, for_teacher=each, rows=range(len(each.sources))) for each in samples]
         ours, theirs = (answers.answered(record, record.answer) for answers in (self.answers, self.teacher_answers))
         rows = matches(places(self.encoder.tokenizer, ours), places(self.teacher_answers.encoder.tokenizer, theirs))
-        return [ours.extended(Lesson, for_teacher=theirs, rows=rows)]
+        return [ours.extended(Lesson, for_teacher=theirs.extended(Sample), rows=rows)]
 
     def _stored(self, record: Record) -> list[TaughtSample]:
         teacher, fields = record.tokenized[0].teacher if record.tokenized else None, record.row.fields

@@ -60,6 +60,7 @@ class DPOSettings(RunSettings):
 
 class DPO(OfflineAlgorithm[DPOSettings]):
     schema = DPOSettings
+    item_keys = ("model.dpo.gt_reward_scale",)
 
     def __init__(self, settings: DPOSettings, world: World, given: Given) -> None:
         super().__init__(settings, world, given)
@@ -67,9 +68,9 @@ class DPO(OfflineAlgorithm[DPOSettings]):
         self.loss = PreferenceLoss(
             settings.model.dpo, given.loss or PAIR_LOSSES.get(name) or load_callable(name, "loss")
         )
-        self.datasets = self.splits.prepare(self._pairs)
+        self.datasets = self.splits.prepare(self._pairs, labels=lambda item: ["gap" for each in item if each.margin])
         self.rereads["reference"] = self.source
-        if name.startswith("rpo") and not any(sample.margin for sample in flatten(self.datasets["train"].items)):
+        if name.startswith("rpo") and not self.datasets["train"].labels["gap"]:
             log.warning("every pair's rewards are equal, so %s has nothing to learn; see chosen_reward", name)
 
     def _pairs(self, record: Record) -> list[ReferencedSample]:
@@ -83,7 +84,7 @@ class DPO(OfflineAlgorithm[DPOSettings]):
 
     def look_ahead(self, batches: Iterable[Items], saved: Mapping[str, Tensor]) -> None:
         self.reference = ReferenceLogprobs(saved)
-        self.reference.compute(self.model, map(flatten, batches), self.world.group.is_first)
+        self.reference.compute(self.model, batches, self.world.group.is_first)
 
     def saved_tensors(self) -> dict[str, Tensor]:
         return self.reference.tensors()

@@ -16,6 +16,8 @@ from nemo_aligner.training.offline import Batch, Items, OfflineAlgorithm, flatte
 from nemo_aligner.training.settings import LoopSettings, ModelSettings, RunSettings, TrainerSettings
 from nemo_aligner.training.trainer import Trainer
 
+_MARKS = {True: "good", False: "bad"}
+
 
 class KTOModelSettings(ModelSettings):
     kto: KTOLossSettings = KTOLossSettings()
@@ -38,14 +40,15 @@ class KTO(OfflineAlgorithm[KTOSettings]):
 
     def __init__(self, settings: KTOSettings, world: World, given: Given) -> None:
         super().__init__(settings, world, given)
-        self.datasets = self.splits.prepare(self._marked)
-        samples, kto = flatten(self.datasets["train"].items), settings.model.kto
-        good = sum(sample.chosen for sample in samples)
-        log.info("train: %d good and %d bad answers", good, len(samples) - good)
-        weighed = good * kto.desirable_loss_weight + (len(samples) - good) * kto.undesirable_loss_weight
+        self.datasets = self.splits.prepare(self._marked, labels=lambda item: [_MARKS[each.chosen] for each in item])
+        train, kto = self.datasets["train"], settings.model.kto
+        good, bad = train.labels["good"], train.labels["bad"]
+        log.info("train: %d good and %d bad answers", good, bad)
+        weighed = good * kto.desirable_loss_weight + bad * kto.undesirable_loss_weight
         if not (weighed * kto.preference_loss_weight or good * kto.sft_loss_weight):
             raise InputError("every answer of this data has a weight of 0 in model.kto, so nothing is learned")
-        if self.batch_size == 1 or len({sample.prompt.tobytes() for sample in samples}) == 1:
+        first = train.items[0][0].prompt
+        if self.batch_size == 1 or all(np.array_equal(each.prompt, first) for item in train.items for each in item):
             log.warning("KTO's baseline needs two prompts in a batch, so it will be 0; see model.global_batch_size")
 
     def _marked(self, record: Record) -> list[ReferencedSample]:

@@ -1,5 +1,6 @@
 """Reward models: from preference pairs, or by regression on labels."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -18,7 +19,7 @@ from nemo_aligner.models.source import ModelSource
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.rewards.model import CARD_KEY, RewardCard, choose_pad_token, pooled_positions
 from nemo_aligner.training.algorithm import Given
-from nemo_aligner.training.offline import OfflineAlgorithm, flatten
+from nemo_aligner.training.offline import OfflineAlgorithm
 from nemo_aligner.training.settings import LoopSettings, ModelSettings, RunSettings, TrainerSettings
 from nemo_aligner.training.trainer import Trainer
 
@@ -60,13 +61,18 @@ class RMSettings(RunSettings):
     model: RMModelSettings = RMModelSettings()
 
 
+def _labelled_attributes(item: Sequence[LabelledSample]) -> list[str]:
+    return [str(index) for index, label in enumerate(item[0].labels) if label is not None]
+
+
 class RewardModelling(OfflineAlgorithm[RMSettings]):
     schema = RMSettings
+    item_keys = ("model.use_avg_pool", "model.regression")
 
     def __init__(self, settings: RMSettings, world: World, given: Given) -> None:
         super().__init__(settings, world, given)
         self._lengths = self.length_rule()
-        head, first = settings.model.regression, self.splits.records["train"][0]
+        head, first = settings.model.regression, next(iter(self.splits.records["train"]))
         labelled = "label" in first.row.fields and first.rejected is None
         kind = settings.model.reward_model_type or ("regression" if labelled else "binary_ranking")
         self.objective = (
@@ -81,7 +87,7 @@ class RewardModelling(OfflineAlgorithm[RMSettings]):
 
         if self.objective == "regression":
             self.loss = RegressionLoss(self.weights if head.merge_attributes else None)
-            self.datasets = self.splits.prepare(self._labelled)
+            self.datasets = self.splits.prepare(self._labelled, labels=_labelled_attributes)
             return
         ranking = self.objective == "binary_ranking"
         trained = self.weights if ranking else self._preference_weights()
@@ -143,8 +149,7 @@ class RewardModelling(OfflineAlgorithm[RMSettings]):
             or self.source.head_seed is None
         ):
             return []
-        columns = zip(*(sample.labels for sample in flatten(self.datasets["train"].items)), strict=True)
-        return [index for index, labels in enumerate(columns) if all(label is None for label in labels)]
+        return [index for index in range(self.attributes) if not self.datasets["train"].labels[str(index)]]
 
     def prepare_export(self) -> dict[str, Any]:
         model, tokenizer = self.settings.model, self.encoder.tokenizer

@@ -60,7 +60,7 @@ class SFT(OfflineAlgorithm[SFTSettings]):
         self.loss = NextTokenLoss(per_sequence=settings.model.loss_mean == "sequence")
         wanted = settings.trainer.sft.inference_metrics
         self.metrics = InferenceMetrics(wanted, self.answers, len(self.splits.records) > 1) if wanted else None
-        self.datasets = self.splits.prepare(self.answers.promptable if wanted else self.answers.supervised)
+        self.datasets = self.splits.prepare(self.answers.promptable if wanted else self.answers.samples)
 
     def start(self, batch_sizes: Sequence[int]) -> None:
         super().start(batch_sizes)

@@ -34,6 +34,13 @@ class Answers:
     def __init__(self, encoder: Encoder, lengths: LengthRule) -> None:
         self.encoder, self.lengths = encoder, lengths
 
+    def identity(self) -> object:
+        return self.encoder, self.lengths
+
+    def samples(self, record: Record) -> list[Sample]:
+        """As `supervised`, without the row's text, which would take more room in the cache than its tokens."""
+        return [each.extended(Sample) for each in self.supervised(record)]
+
     def supervised(self, record: Record) -> list[Transcript]:
         """What SFT trains on: the row's one sequence, or all of a pack's. Of a pair, the chosen one."""
         if record.tokenized:

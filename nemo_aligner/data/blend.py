@@ -2,13 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
-from nemo_aligner.seeds import permutation
+from nemo_aligner.seeds import derive_seed
 
 
 class Share(NamedTuple):
@@ -35,27 +33,27 @@ def weights_and_files(entries: Sequence[object]) -> tuple[list[float], list[str]
     return weights, list(map(str, entries[1::2]))
 
 
-def blended_epoch(shares: Sequence[Share], epoch: int, seed: int | None, size: int) -> list[int]:
+def shuffled(rows: int, seed: int | None, *occasion: int | str) -> np.ndarray:
+    """As an array, which takes a fifth of a list's memory. Without a seed, the rows stay in order."""
+    return np.arange(rows) if seed is None else np.random.default_rng(derive_seed(seed, *occasion)).permutation(rows)
+
+
+def blended_epoch(shares: Sequence[Share], epoch: int, seed: int | None, size: int) -> np.ndarray:
     """The rows of an epoch, where each has `size` of them.
 
     The files take turns in proportion to their weights, so every batch has the blend. Each goes through its own rows
     at its own pace, across epochs, and repeats none until it has used them all.
     """
     total = sum(share.weight for share in shares)
-    times, draws, skipped = [], [], 0
+    times, rows, skipped, start = [], [], 0, 0
     for file, share in enumerate(shares):
         rate = share.weight / total  # its n-th draw is due at (n + 0.5) / rate, within len(shares) of its place
         first = max(math.floor(rate * (epoch * size - len(shares))) - 1, 0)
-        own = range(first, math.ceil(rate * ((epoch + 1) * size + len(shares))) + 1)
-        times.append((np.array(own) + 0.5) / rate)
-        draws += [(file, *divmod(draw, share.rows)) for draw in own]
-        skipped += first
-
-    @cache
-    def order(file: int, lap: int) -> Sequence[int]:
-        rows = shares[file].rows
-        return range(rows) if seed is None else permutation(rows, seed, "blend", file, lap)
-
-    starts = list(accumulate((share.rows for share in shares), initial=0))
+        end = math.ceil(rate * ((epoch + 1) * size + len(shares))) + 1
+        times.append((np.arange(first, end) + 0.5) / rate)
+        for lap in range(first // share.rows, -(-end // share.rows)):
+            order = shuffled(share.rows, seed, "blend", file, lap)
+            rows.append(start + order[max(first - lap * share.rows, 0) : end - lap * share.rows])
+        skipped, start = skipped + first, start + share.rows
     due = np.argsort(np.concatenate(times), kind="stable")[epoch * size - skipped :][:size]
-    return [starts[file] + order(file, lap)[place] for file, lap, place in (draws[index] for index in due)]
+    return np.concatenate(rows)[due]

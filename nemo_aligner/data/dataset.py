@@ -1,18 +1,14 @@
 """Turning a split's records into training items, with one rule for rows that cannot be used."""
 
-import hashlib
-import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 from nemo_aligner.batch.sample import Ints, ints
 from nemo_aligner.console import log
-from nemo_aligner.data.blend import Share, weights_and_files
-from nemo_aligner.data.files import chunk_files, given_rows, read_rows
-from nemo_aligner.data.layouts import Layouts
-from nemo_aligner.data.records import Record, Row
+from nemo_aligner.data.blend import Share
+from nemo_aligner.data.records import Record
 from nemo_aligner.data.settings import DataSettings
 from nemo_aligner.errors import InputError
 
@@ -27,93 +23,70 @@ class Unusable(Exception):
 @dataclass(frozen=True)
 class Dataset(Generic[Item]):
     items: Sequence[Item]
+    """Those of files are decoded on each access, so they are never all in memory."""
     fingerprint: str
     """Of the rows that were kept, in their order."""
     shares: Sequence[Share] = ()
     """In a blend, each file's items and weight."""
     origins: dict[str, str] = field(default_factory=dict)
     """By file: how many of its rows were kept, and a hash of them."""
+    labels: Counter[str] = field(default_factory=Counter)
+    """How often `Splits.prepare`'s `labels` gave each."""
+    specimens: Sequence[Record] = ()
+    """The first record with each layout and set of fields. What asks only which fields rows have can ask these."""
 
 
-class Splits:
-    """The records of a run's training and validation sets, from files or from rows given in Python."""
+@dataclass
+class Tally:
+    """What became of the records of a file, or of several."""
 
-    def __init__(self, settings: DataSettings, given: Mapping[str, Rows], required: str = "train") -> None:
-        layouts = Layouts(settings)
-        self._sources: dict[str, list[_Source]] = {}
-        for split in sorted({*settings.data_prefix, *given} - {"test"}):
-            weights, files = weights_and_files(settings.data_prefix.get(split, []))
-            chunks = settings.n_chunks.get(split) if isinstance(settings.n_chunks, dict) else settings.n_chunks
-            named: list[tuple[str, Iterator[Row], float | None]]
-            if split in given:
-                named = [(f"the {split} rows", given_rows(given[split], split), None)]
-            elif weights and split == required:
-                named = [(file, _read([file], chunks), weight) for file, weight in zip(files, weights, strict=True)]
-            else:
-                named = [(", ".join(files), _read(files, chunks), None)]
-            self._sources[split] = [
-                _Source(name, list(map(layouts.read, rows)), weight) for name, rows, weight in named
-            ]
-            if empty := [source.name for source in self._sources[split] if not source.records]:
-                raise InputError(f"there are no rows in {empty[0]}")
-        if required not in self._sources:
-            raise InputError("no training data was given; pass --train FILE")
-        self.records = {
-            split: [r for each in sources for r in each.records] for split, sources in self._sources.items()
-        }
-
-    def prepare(
-        self,
-        convert: Callable[[Record], Item],
-        regroup: Callable[[list[Record]], Iterable[Record]] = lambda records: records,
-    ) -> dict[str, Dataset[Item]]:
-        datasets = {}
-        for split, sources in self._sources.items():
-            items: list[Item] = []
-            digest, shares, origins = hashlib.sha256(), [], {}
-            for source in sources:
-                kept = usable(split, source.name, list(regroup(source.records)), convert)
-                own = hashlib.sha256()
-                for record, item in kept:
-                    items.append(item)
-                    digest.update(text := json.dumps(dict(record.row.fields), sort_keys=True, default=str).encode())
-                    own.update(text)
-                origins[source.name] = f"{len(kept)} rows, hash {own.hexdigest()[:12]}"
-                if source.weight:
-                    shares.append(Share(len(kept), source.weight))
-                    digest.update(repr(shares[-1]).encode())
-            datasets[split] = Dataset(items, digest.hexdigest(), shares, origins)
-        return datasets
-
-
-class _Source(NamedTuple):
+    split: str
     name: str
-    records: list[Record]
-    weight: float | None
+    kept: int = 0
+    layouts: dict[str, int] = field(default_factory=dict)
+    dropped: dict[str, tuple[int, str]] = field(default_factory=dict)
+    """By reason: how many, and the place of the first."""
+
+    def count(self, record: Record, outcome: object) -> None:
+        self.layouts[record.layout] = self.layouts.get(record.layout, 0) + 1
+        if isinstance(outcome, Unusable):
+            rows, first = self.dropped.get(str(outcome), (0, record.row.where))
+            self.dropped[str(outcome)] = rows + 1, first
+        else:
+            self.kept += 1
+
+    def require_some(self) -> None:
+        if not self.kept:
+            raise InputError(f"no row of {self.name} is usable: {'. '.join(self._reasons()) or 'there are none'}")
+
+    def report(self) -> None:
+        rows, layouts = sum(self.layouts.values()), ", ".join(self.layouts)
+        log.info("%s: %d of %d rows from %s, read as %s", self.split, self.kept, rows, self.name, layouts)
+        for reason in self._reasons():
+            log.warning("%s: dropped %s", self.split, reason)
+
+    def _reasons(self) -> list[str]:
+        return [f"{rows} {reason}; the first is {first}" for reason, (rows, first) in self.dropped.items()]
 
 
-def _read(files: Sequence[str], chunks: int | None) -> Iterator[Row]:
-    return (row for pattern in files for file in chunk_files(pattern, chunks) for row in read_rows(file))
+def attempt(convert: Callable[[Record], Item], record: Record) -> Item | Unusable:
+    try:
+        return convert(record)
+    except Unusable as unusable:
+        return unusable
 
 
 def usable(
-    split: str, name: str, records: Sequence[Record], convert: Callable[[Record], Item]
+    split: str, name: str, records: Iterable[Record], convert: Callable[[Record], Item]
 ) -> list[tuple[Record, Item]]:
     """The records that convert, with their items. The others are counted and reported."""
-    kept = []
-    dropped: dict[str, list[str]] = {}
+    kept, tally = [], Tally(split, name)
     for record in records:
-        try:
-            kept.append((record, convert(record)))
-        except Unusable as unusable:
-            dropped.setdefault(str(unusable), []).append(record.row.where)
-    reasons = [f"{len(places)} {reason}; the first is {places[0]}" for reason, places in dropped.items()]
-    if not kept:
-        raise InputError(f"no row of {name} is usable: {'. '.join(reasons) or 'there are none'}")
-    layouts = ", ".join(Counter(record.layout for record in records))
-    log.info("%s: %d of %d rows from %s, read as %s", split, len(kept), len(records), name, layouts)
-    for reason in reasons:
-        log.warning("%s: dropped %s", split, reason)
+        tally.count(record, outcome := attempt(convert, record))
+        if not isinstance(outcome, Unusable):
+            kept.append((record, outcome))
+    tally.require_some()
+    tally.report()
     return kept
 
 
@@ -123,6 +96,10 @@ class LengthRule:
     def __init__(self, settings: DataSettings, limit: int, vocab_size: int) -> None:
         self.settings, self.limit, self.vocab_size = settings, limit, vocab_size
         self._has_cut = False
+
+    def identity(self) -> object:
+        """The settings are in every cache key."""
+        return self.limit, self.vocab_size
 
     def fit(self, record: Record, ids: Sequence[int], keep_end: bool = False) -> Ints:
         if not ids:

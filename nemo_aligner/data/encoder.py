@@ -19,6 +19,7 @@ from nemo_aligner.data.tokens import decode, decode_after, encode, encode_spans
 from nemo_aligner.errors import InputError
 
 _SAVED_TOKENS = "nemo_chat_template"
+_TOKENIZER_OPTIONS = ("special_tokens_map", "split_special_tokens", "add_prefix_space", "legacy", "do_lower_case")
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,28 @@ class Encoder:
         adds_bos = tokenizer.encode("a")[:1] == [bos] if settings.add_bos is None else settings.add_bos
         self._start = [bos] if adds_bos and bos is not None else []
         self._flaws: set[str | None] = {None}
+
+    def identity(self) -> object:
+        """All that decides a record's ids."""
+        tokenizer, text = self.tokenizer, self.settings.model_dump_json(include=set(TextSettings.model_fields))
+        options = [str(getattr(tokenizer, name, None)) for name in _TOKENIZER_OPTIONS]
+        return self._vocabulary, options, tokenizer.chat_template, text, self._default_tokens, self._start, self.state()
+
+    def state(self) -> object:
+        """What encoding a record can change."""
+        saved = self.tokenizer.init_kwargs.get(_SAVED_TOKENS)
+        return tuple(self.stop_ids), saved, "template" in vars(self), "chat_tokens" in vars(self)
+
+    @cached_property
+    def _vocabulary(self) -> str:
+        """A hash of it, with the merges and the rules that split text."""
+        tokenizer = self.tokenizer
+        if backend := getattr(tokenizer, "backend_tokenizer", None):
+            rules = backend.to_str()
+        else:
+            model = getattr(tokenizer, "sp_model", None)
+            rules = repr((sorted(tokenizer.get_vocab().items()), model and model.serialized_model_proto()))
+        return hashlib.sha256(f"{type(tokenizer).__name__} {rules}".encode()).hexdigest()
 
     @cached_property
     def template(self) -> ChatTemplate:

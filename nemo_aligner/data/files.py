@@ -1,11 +1,15 @@
 """Reading rows, each with the place that an error message should point to."""
 
+import codecs
 import itertools
 import json
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
+from nemo_aligner.data.json_text import BLOCK, DECODER, decode_text, parsing, read_array
 from nemo_aligner.data.pretokenized import read_packs
 from nemo_aligner.data.records import Row
 from nemo_aligner.errors import InputError
@@ -22,31 +26,43 @@ def given_rows(values: Iterable[Any], name: str) -> Iterator[Row]:
         yield _row(value, f"the {name} rows, row {number}")
 
 
+@contextmanager
+def opened(name: str) -> Iterator[BufferedReader]:
+    try:
+        with Path(name).expanduser().open("rb") as file:
+            yield file
+    except FileNotFoundError:
+        raise InputError(f"the data file {name} does not exist") from None
+    except OSError as error:
+        raise InputError(f"cannot read the data file {name}: {error.strerror}") from None
+
+
 def read_rows(name: str, cut_off_end: bool = False) -> Iterator[Row]:
     """JSON Lines or a JSON array, in UTF-8. A byte-order mark, CRLF and blank lines make no difference.
 
     A `.npy` file of packs is known by its first bytes. With `cut_off_end`, half a last line is passed over.
     """
-    try:
-        with Path(name).expanduser().open("rb") as file:
-            if file.peek(6).startswith(b"\x93NUMPY"):
-                yield from read_packs(file, name)
+    with opened(name) as file:
+        if file.peek(6).startswith(b"\x93NUMPY"):
+            yield from read_packs(file, name)
+            return
+        number, start = 1, b""
+        while not start.removeprefix(codecs.BOM_UTF8).strip():  # an array may be one line, too long to read whole
+            number += start.count(b"\n")
+            if not (start := file.readline(BLOCK)):
                 return
-            started = False
-            for number, line in enumerate(file, 1):
-                if cut_off_end and is_cut_off(line):
-                    return
-                text = _decode(line, name, number).strip()
-                if text and not started and text.startswith("["):
-                    array = _parse(_decode(line + file.read(), name, number), name, number)
-                    yield from (_row(value, f"{name}, item {item}") for item, value in enumerate(array, 1))
-                elif text:
-                    started = True
-                    yield _row(_parse(text, name, number), f"{name}, line {number}")
-    except FileNotFoundError:
-        raise InputError(f"the data file {name} does not exist") from None
-    except OSError as error:
-        raise InputError(f"cannot read the data file {name}: {error.strerror}") from None
+        if start.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"["):
+            values = read_array(start, file, name, number)
+            yield from (_row(value, f"{name}, item {item}") for item, value in enumerate(values, 1))
+            return
+        lines = itertools.chain([start if start.endswith(b"\n") else start + file.readline()], file)
+        for place, line in enumerate(lines, number):
+            if cut_off_end and is_cut_off(line):
+                return
+            if text := decode_text(line, name, place).strip():
+                with parsing(name, place):
+                    value = DECODER.decode(text)
+                yield _row(value, f"{name}, line {place}")
 
 
 def is_cut_off(line: bytes) -> bool:
@@ -66,23 +82,3 @@ def chunk_files(pattern: str, count: int | None) -> list[str]:
         itertools.islice(names, count) if count else itertools.takewhile(lambda n: Path(n).expanduser().exists(), names)
     )
     return list(found) or [pattern.replace("CHUNK_ID", "0")]
-
-
-def _decode(data: bytes, name: str, line: int) -> str:
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line += data.count(b"\n", 0, error.start)
-        raise InputError(f"{name}, line {line}: the text is not UTF-8; save the file as UTF-8 JSON Lines") from None
-
-
-def _parse(text: str, name: str, line: int) -> Any:
-    try:
-        return json.loads(text, strict=False)
-    except json.JSONDecodeError as error:
-        raise InputError(
-            f"{name}, line {line + error.lineno - 1}: not valid JSON ({error.msg}, column {error.colno}). "
-            "The file must hold one JSON object per line, or one JSON array"
-        ) from None
-    except (RecursionError, ValueError) as error:
-        raise InputError(f"{name}, line {line}: cannot read the row ({error})") from None

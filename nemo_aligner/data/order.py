@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
 
-from nemo_aligner.data.blend import Share, blended_epoch
+import numpy as np
+
+from nemo_aligner.data.blend import Share, blended_epoch, shuffled
 from nemo_aligner.errors import InputError
-from nemo_aligner.seeds import permutation
 
 
 @dataclass(frozen=True)
@@ -25,11 +26,11 @@ def rows_within(rows: int, batch_size: int, limit: int | float, drop_last: bool)
     return min(rows, min(batches, int(limit)) * batch_size)
 
 
-def epoch_order(rows: int, epoch: int, seed: int | None, shares: Sequence[Share], used: int) -> Sequence[int]:
+def epoch_order(rows: int, epoch: int, seed: int | None, shares: Sequence[Share], used: int) -> np.ndarray:
     """Of which the first `used` will be."""
     if shares:
         return blended_epoch(shares, epoch, seed, used)
-    return range(rows) if seed is None else permutation(rows, seed, "epoch", epoch)
+    return shuffled(rows, seed, "epoch", epoch)
 
 
 class DataOrder:
@@ -59,7 +60,7 @@ class DataOrder:
             order = epoch_order(self._rows, epoch, self._seed, self._shares, self._per_epoch)
             for first in range(row, self._per_epoch, self._batch_size):
                 end = min(first + self._batch_size, self._per_epoch)
-                yield list(order[first:end]), Position(epoch, end) if end < self._per_epoch else Position(epoch + 1)
+                yield order[first:end].tolist(), Position(epoch, end) if end < self._per_epoch else Position(epoch + 1)
             epoch, row = epoch + 1, 0
 
     def steps_left(self, position: Position, epochs: int) -> int:

@@ -1,7 +1,7 @@
 """Rows' labels and preferences, and NeMo's reward-model files, where a pair is two adjacent rows."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -31,7 +31,7 @@ def numbers(row: Row, key: str) -> list[float]:
     return [float(each) for each in values]
 
 
-def pair_up(records: list[Record], by_label: bool) -> Iterator[Record]:
+def pair_up(records: Iterable[Record], by_label: bool) -> Iterator[Record]:
     """Join adjacent `text` rows into pairs, and pass on rows that already are.
 
     The first of two rows is the chosen one. With `by_label` it is so only if its first label is negative, and that

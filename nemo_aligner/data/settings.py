@@ -46,6 +46,8 @@ class DataSettings(TextSettings):
     """NeMo-Aligner's. It is accepted beside validation files, where it has no effect."""
     n_chunks: PositiveInt | dict[str, PositiveInt] | None = None
     """How many files `CHUNK_ID` in a path stands for, in all splits or by split. Unset: as many as there are."""
+    index_mapping_dir: str | None = None
+    """The cache of tokenised files. Unset: `nemo_aligner/data` under `$XDG_CACHE_HOME`, or else under `~/.cache`."""
     packed_mask_marks: Literal["auto", "targets", "inputs"] = "auto"
     """A packed SFT file's `loss_mask` marks the trained tokens, or those before them. `auto` looks at its ends."""
     prompt_template: str = "{input} {output}"

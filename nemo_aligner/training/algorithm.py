@@ -1,5 +1,6 @@
 """What the loop asks of an algorithm, and what it gives one."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,10 +10,14 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from torch import Tensor
 
+from nemo_aligner.config.settings import Settings, leaves
 from nemo_aligner.data.answers import Answers
-from nemo_aligner.data.dataset import Dataset, Item, LengthRule, Rows, Splits
+from nemo_aligner.data.dataset import Dataset, Item, LengthRule, Rows
 from nemo_aligner.data.encoder import Encoder
+from nemo_aligner.data.identity import attributes, is_ours
 from nemo_aligner.data.order import Position
+from nemo_aligner.data.pulse import Pulse
+from nemo_aligner.data.splits import Preparer, Splits
 from nemo_aligner.engine.base import Engine, Training
 from nemo_aligner.engine.create import compute_dtype, create_engine
 from nemo_aligner.engine.schedule import Schedule
@@ -26,9 +31,14 @@ from nemo_aligner.rollout.base import Sampler
 from nemo_aligner.rollout.responder import Responder
 from nemo_aligner.rollout.settings import GenerationSettings
 from nemo_aligner.seeds import numbered_seeds
-from nemo_aligner.training.settings import RunSettings, default_chat_tokens
+from nemo_aligner.training.settings import LoopSettings, RunSettings, TrainerSettings, default_chat_tokens
 
 C = TypeVar("C", bound=RunSettings)
+
+_RUNS_THE_JOB = re.compile(
+    rf"(exp_manager|pretrained_checkpoint|model\.data)\..+|trainer\.({'|'.join(TrainerSettings.model_fields)})"
+    rf"|trainer\.\w+\.({'|'.join(LoopSettings.model_fields)})|\w+\.({'|'.join(EngineSettings.model_fields)})(\..+)?"
+)
 
 
 @dataclass(frozen=True)
@@ -79,6 +89,11 @@ class Algorithm(ABC, Generic[C, Item]):
     """
 
     schema: ClassVar[type[RunSettings]]
+    item_keys: ClassVar[tuple[str, ...]] = ()
+    """The keys and sections outside `model.data` that its conversion of records reads. They key the data cache.
+
+    An algorithm from outside the package need not say: all keys count for it but those of the loop and the engines.
+    """
     source: ModelSource
     datasets: dict[str, Dataset[Item]]
     """`train`, and any validation sets."""
@@ -86,7 +101,8 @@ class Algorithm(ABC, Generic[C, Item]):
     def __init__(self, settings: C, world: World, given: Given) -> None:
         self.settings, self.world, self.given = settings, world, given
         self.dtype = compute_dtype(settings.trainer.precision, world.device)
-        self.splits = Splits(settings.model.data, given.rows)
+        preparer = Preparer(settings.model.data, lambda: self, self._state, Pulse(world.group.gather_objects))
+        self.splits = Splits(settings.model.data, given.rows, preparer=preparer)
         files = ModelFiles(settings.pretrained_checkpoint.required())
         self.source = self.open_model(files)
         settings.model.check(self.source.spec, world.group.size)
@@ -97,6 +113,23 @@ class Algorithm(ABC, Generic[C, Item]):
         """Everything that a checkpoint must hold. `model` is the one exported."""
         self.rereads: dict[str, ModelSource] = {}
         """Models whose pretrained weights are in no checkpoint, so that their files must not change under a run."""
+
+    def identity(self) -> object:
+        """What its conversion of records can depend on: its settings, and what the constructor has made so far."""
+        keys = dict(leaves(self.settings.model_dump(mode="json")))
+        if is_ours(self):
+            read = {key: value for key, value in keys.items() if key.startswith(self.item_keys)}
+        else:
+            read = {key: value for key, value in keys.items() if not _RUNS_THE_JOB.fullmatch(key)}
+        made = {
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("world", "given", "dtype", "loss", "datasets") and not isinstance(value, Settings)
+        }
+        return read, made, self.source.spec.vocab_size
+
+    def _state(self) -> object:
+        return self.encoder.state(), attributes(self)
 
     @cached_property
     def answers(self) -> Answers:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Generic
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,14 +18,14 @@ class Cycle(Generic[Item]):
     def __init__(self, name: str, dataset: Dataset[Item], seed: int | None) -> None:
         self._name, self._dataset, self._seed = name, dataset, seed
         self._fingerprint, self.drawn = int(dataset.fingerprint[:15], 16), 0
-        self._order: tuple[int, list[int]] = (-1, [])
+        self._order = -1, np.arange(0)
 
     def draw(self, count: int) -> list[Item]:
         items, drawn = self._dataset.items, []
         for position in range(self.drawn, self.drawn + count):
             epoch, row = divmod(position, len(items))
             if epoch != self._order[0]:
-                self._order = epoch, list(epoch_order(len(items), epoch, self._seed, self._dataset.shares, len(items)))
+                self._order = epoch, epoch_order(len(items), epoch, self._seed, self._dataset.shares, len(items))
             drawn.append(items[self._order[1][row]])
         self.drawn += count
         return drawn

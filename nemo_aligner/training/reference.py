@@ -2,13 +2,14 @@
 
 import hashlib
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
 
 from nemo_aligner.batch.sample import Sample
 from nemo_aligner.engine.base import Engine
+from nemo_aligner.training.offline import Items, flatten
 from nemo_aligner.training.progress import progress
 
 
@@ -28,15 +29,19 @@ class ReferenceLogprobs:
     def __getitem__(self, sample: Sample) -> float:
         return self._logprobs[_key(sample)]
 
-    def compute(self, engine: Engine, batches: Iterable[Sequence[Sample]], visible: bool) -> None:
-        """Collective. Each batch is packed as it will be in training, so the first log-ratios are exactly 0."""
+    def compute(self, engine: Engine, batches: Iterable[Items], visible: bool) -> None:
+        """Collective. Each batch is packed as it will be in training, so the first log-ratios are exactly 0.
+
+        A batch's items are read once to count the work and again to do it, so that they are never all in memory.
+        """
         seen, work = set(self._logprobs), []
         for batch in batches:
-            if new := [sample for sample in batch if _key(sample) not in seen]:
-                seen.update(map(_key, new))
-                work.append(new)
+            if new := {_key(sample) for item in batch for sample in item} - seen:
+                seen.update(new)
+                work.append(batch)
         with progress("reference", 0, len(work), visible and bool(work)) as advance:
-            for done, samples in enumerate(work, 1):
+            for done, batch in enumerate(work, 1):
+                samples = [sample for sample in flatten(batch) if _key(sample) not in self._logprobs]
                 started, keys = time.perf_counter(), list(map(_key, samples))
                 self._logprobs.update(zip(keys, engine.logprobs(samples), strict=True))
                 self._seconds.update(dict.fromkeys(keys, (time.perf_counter() - started) / len(set(keys))))

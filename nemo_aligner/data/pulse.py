@@ -1,0 +1,47 @@
+"""Keeping ranks in touch through work that takes some of them hours, and others a moment."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from nemo_aligner.errors import InputError
+
+Gather = Callable[[Any], list[Any]]
+"""Collective: every rank's value."""
+
+_SECONDS = 1.0
+
+
+class Pulse:
+    """Ranks report to each other every second. So no collective waits long, and one rank's error stops all at once."""
+
+    def __init__(self, gather: Gather = lambda value: [value]) -> None:
+        self._gather, self._due, self._agreed = gather, 0.0, False
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Collective. All ranks leave at once, and if any raised an InputError, then with the same one."""
+        self._due, self._agreed = time.monotonic() + _SECONDS, False
+        try:
+            yield
+        except InputError as error:
+            if not self._agreed:
+                self._report(str(error))
+            raise
+        while not self._report(True):
+            pass
+
+    def beat(self) -> None:
+        """Call it often while working or waiting."""
+        if time.monotonic() >= self._due:
+            self._report(False)
+            self._due = time.monotonic() + _SECONDS
+
+    def _report(self, state: bool | str) -> bool:
+        """`state` is whether this rank is done, or its error. Returns whether all are done."""
+        states = self._gather(state)
+        if errors := [each for each in states if isinstance(each, str)]:
+            self._agreed = True
+            raise InputError(errors[0]) from None
+        return all(states)

@@ -1,0 +1,128 @@
+"""A run's training and validation sets, tokenised once and then mapped from the cache."""
+
+import json
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict
+from typing import Any
+
+from nemo_aligner.console import log
+from nemo_aligner.data.cache import Entry, cache_folder
+from nemo_aligner.data.codec import Unstorable
+from nemo_aligner.data.conversion import Conversion, Prepared, Regroup
+from nemo_aligner.data.dataset import Dataset, Item, Rows
+from nemo_aligner.data.identity import key_of
+from nemo_aligner.data.pulse import Pulse
+from nemo_aligner.data.records import Record
+from nemo_aligner.data.settings import DataSettings
+from nemo_aligner.data.sources import Records
+from nemo_aligner.errors import InputError
+
+# These choose the rows, their order or their place, and have no say in what a row becomes.
+_NOT_IN_ITEMS = {
+    *("data_prefix", "splits_string", "n_chunks", "index_mapping_dir"),
+    *("shuffle", "drop_last", "validation_drop_last", "validation_batch_size"),
+}
+
+
+class Preparer:
+    """One for all of a run's data, since what a record's conversion changes depends on those before it."""
+
+    def __init__(
+        self,
+        settings: DataSettings,
+        identity: Callable[[], Any] = lambda: None,
+        state: Callable[[], Any] = lambda: None,
+        pulse: Pulse | None = None,
+    ) -> None:
+        """`identity` is what decides the items, besides the files and the functions. `state` is what they change."""
+        self.state, self.pulse = state, pulse or Pulse()
+        self._identity, self._settings = identity, settings.model_dump_json(exclude=_NOT_IN_ITEMS)
+        self._folder, self._earlier = cache_folder(settings.index_mapping_dir), list[str]()
+
+    def prepare(self, conversion: Conversion[Item]) -> Dataset[Item]:
+        """Collective."""
+        with self.pulse.together():
+            prepared = self._prepare(conversion)
+        self._earlier += [prepared.dataset.fingerprint, json.dumps(list(map(asdict, prepared.tallies)))]
+        for tally in prepared.tallies:
+            tally.report()
+        return prepared.dataset
+
+    def _prepare(self, conversion: Conversion[Item]) -> Prepared[Item]:
+        origins = conversion.records.origins
+        if any(origin.held is not None for origin in origins):
+            return conversion.run(None)
+        stamps = [origin.stamp() for origin in origins]
+        try:
+            entry = Entry(self._folder, self._key(conversion), self.pulse.beat)
+            if prepared := _mapped(entry, conversion):
+                return prepared
+            with entry.locked(conversion.split):
+                if prepared := _mapped(entry, conversion):
+                    return prepared
+                if entry.path.exists():
+                    log.warning("%s is damaged or out of date, and is written again", entry.path)
+                with entry.staged() as file:
+                    prepared = conversion.run(file)
+                    if prepared.is_stored and stamps == [origin.stamp() for origin in origins]:
+                        entry.publish()
+                return prepared
+        except Unstorable as what:
+            log.warning("%s: it is tokenised by %s, so it cannot be cached", conversion.split, what)
+        except OSError as error:
+            log.warning(
+                "%s: cannot write to the cache %s (%s), so every rank tokenises into a temporary file; set "
+                "model.data.index_mapping_dir to another folder",
+                *(conversion.split, self._folder, error.strerror),
+            )
+        with tempfile.TemporaryFile() as file:
+            return conversion.run(file)
+
+    def _key(self, conversion: Conversion[Any]) -> str:
+        files = [
+            (source.name, source.weight, [(each.name, each.content_hash(self.pulse.beat)) for each in source.origins])
+            for source in conversion.records.sources
+        ]
+        functions = conversion.convert, conversion.regroup, conversion.labels
+        return key_of(conversion.split, files, self._settings, self._earlier, self._identity(), *functions)
+
+
+def _mapped(entry: Entry, conversion: Conversion[Item]) -> Prepared[Item] | None:
+    store = entry.open()
+    try:
+        return store and conversion.replay(store)
+    except Unstorable:  # it names a class that this process does not have
+        return None
+
+
+class Splits:
+    """The records of a run's training and validation sets, from files or from rows given in Python."""
+
+    def __init__(
+        self,
+        settings: DataSettings,
+        given: Mapping[str, Rows],
+        required: str = "train",
+        preparer: Preparer | None = None,
+    ) -> None:
+        self.preparer = preparer or Preparer(settings)
+        self.records = {
+            split: Records(settings, split, given, blends=split == required)
+            for split in sorted({*settings.data_prefix, *given} - {"test"})
+        }
+        if required not in self.records:
+            raise InputError("no training data was given; pass --train FILE")
+
+    def prepare(
+        self,
+        convert: Callable[[Record], Item],
+        regroup: Regroup = iter,
+        labels: Callable[[Item], Iterable[str]] = lambda item: (),
+    ) -> dict[str, Dataset[Item]]:
+        """Collective. `labels` are counted in `Dataset.labels`, which saves going through the items on every start."""
+        state, beat = self.preparer.state, self.preparer.pulse.beat
+        return {
+            split: self.preparer.prepare(Conversion(split, records, convert, regroup, labels, state, beat))
+            for split, records in self.records.items()
+        }
