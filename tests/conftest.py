@@ -1,6 +1,7 @@
 import logging
 import os
 
+import huggingface_hub.constants
 import pytest
 import torch
 import transformers
@@ -19,6 +20,15 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 def pytest_configure(config):
     if config.option.markexpr != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the layouts need more ranks than a machine has GPUs
+
+
+@pytest.fixture(scope="session", autouse=True)
+def data_cache(tmp_path_factory):
+    """Keeps the suite out of the user's cache of tokenised files, and leaves the hub's where it is."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", huggingface_hub.constants.HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -73,8 +73,8 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
                 "dropout would make the trained policy differ from the sampled one; set each *_dropout to 0"
             )
         self._lengths = self.length_rule(reserved=max_new_tokens)
-        self.rewards.check([record for records in self.splits.records.values() for record in records])
         self.datasets = self.splits.prepare(self._prompt)
+        self.rewards.check([record for dataset in self.datasets.values() for record in dataset.specimens])
         self._times: Metrics = {}
         self._warnings = Warnings(settings.section, settings.rollout, max_new_tokens)
         self._generation_server = settings.rollout.generation_url and Endpoint(

@@ -43,7 +43,7 @@ _NO_EFFECT = (
     r"trainer\.(rs|reinforce)\.inference_micro_batch_size",
     r"(model|critic)\.optim\.(bucket_cap_mb|overlap_grad_sync|contiguous_grad_buffer)",
     r"model\.\w+\.sampling_params\.(all_probs|compute_logprob)",
-    r"model\.data\.(chat|num_workers|skip_warmup|dataloader_type|index_mapping_dir|shuffle_documents)",
+    r"model\.data\.(chat|num_workers|skip_warmup|dataloader_type|shuffle_documents)",
     r"model\.data\.(pad_length_to_multiple_of|n_examples_per_chunk(\.\w+)?|\w+_ds\.packed_sequence)",
     r"model\.(dpo\.average_log_probs|inference\.strategy(\..+)?)",
     r"data\.(chat|num_workers|sample|data\.((micro|global)_batch_size|drop_last))",

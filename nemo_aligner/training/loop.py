@@ -13,6 +13,7 @@ from typing import Any
 from nemo_aligner.config.settings import leaves
 from nemo_aligner.console import log
 from nemo_aligner.data.order import DataOrder, Position, rows_within
+from nemo_aligner.data.store import Lazy
 from nemo_aligner.errors import AlignerError, InputError
 from nemo_aligner.losses.base import Metrics
 from nemo_aligner.models.lora import describe_adapters
@@ -142,7 +143,8 @@ class Loop:
         return (([items[index] for index in indices], after) for indices, after in self.order.batches(start))
 
     def _upcoming(self, start: Position) -> Iterator[Sequence[Any]]:
-        yield from (items for items, _ in self._batches(start))
+        items = self.algorithm.datasets["train"].items
+        yield from (Lazy(items.__getitem__, indices) for indices, _ in self.order.batches(start))
 
     def _is_due(self, interval: int | float) -> bool:
         if isinstance(interval, float) and interval:
