@@ -10,15 +10,24 @@ from nemo_aligner.algorithms.online import Prompt
 from nemo_aligner.batch.sample import Sample
 from nemo_aligner.config.overrides import as_overrides, literal
 from nemo_aligner.console import log
+from nemo_aligner.data.dataset import Rows
+from nemo_aligner.data.settings import DataSettings
+from nemo_aligner.data.sources import training_records
 from nemo_aligner.data.splits import Splits
 from nemo_aligner.errors import InputError
 from nemo_aligner.losses.base import Loss, Metrics
 from nemo_aligner.losses.language import ExpertLoss
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.training.algorithm import Given, Report, Step
+from nemo_aligner.training.cast import Cast
 from nemo_aligner.training.cycle import Cycle
 from nemo_aligner.training.offline import flatten
 from nemo_aligner.training.trainer import Data, Trainer, files_or_rows
+
+
+def _expert_data(settings: CHORDSettings, given: Given) -> tuple[DataSettings, dict[str, Rows]]:
+    files = settings.model.data.model_copy(update={"data_prefix": {"expert": settings.model.chord.expert_file}})
+    return files, {} if given.expert is None else {"expert": given.expert}
 
 
 class CHORD(GRPO[CHORDSettings]):
@@ -32,13 +41,17 @@ class CHORD(GRPO[CHORDSettings]):
         if not has_schedule and chord.mu_peak not in (chord.mu_valley, MixingSettings().mu_peak):
             log.warning("without mu_warmup_steps or mu_decay_steps, mu is mu_valley=%g throughout", chord.mu_valley)
         super().__init__(settings, world, given)
-        files = data.model_copy(update={"data_prefix": {"expert": chord.expert_file}})
-        held = {} if given.expert is None else {"expert": given.expert}
-        rows = Splits(files, held, "expert", self.splits.preparer).prepare(self.answers.samples)["expert"]
+        splits = Splits(*_expert_data(settings, given), "expert", self.splits.preparer)
+        rows = splits.prepare(self.answers.samples)["expert"]
         self.expert = Cycle("expert", rows, settings.model.seed if data.shuffle else None)
         self.expert_loss = ExpertLoss(chord.enable_phi_function)
         self.expert_batch_size = min(chord.expert_batch_size, len(rows.items))
         self.cycles.append(self.expert)
+
+    @classmethod
+    def cast(cls, settings: CHORDSettings, given: Given) -> Cast:
+        expert = training_records(*_expert_data(settings, given), "expert")
+        return replace(super().cast(settings, given), more_records=expert or ())
 
     def step(self, step: Step[Prompt]) -> Report:
         self.mu, self.expert_tokens = self.settings.model.chord.mu(steps_done=step.number - 1), 0

@@ -24,6 +24,7 @@ from nemo_aligner.models.hub import ModelFiles
 from nemo_aligner.models.source import ModelSource
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.training.algorithm import Given
+from nemo_aligner.training.cast import Cast, Role
 from nemo_aligner.training.offline import Batch, Items, OfflineAlgorithm, flatten
 from nemo_aligner.training.trainer import Trainer
 
@@ -115,6 +116,11 @@ class Distillation(OfflineAlgorithm[DistillSettings]):
         if not self.cross and not 0 <= ids.min() <= ids.max() < self.source.spec.vocab_size:
             raise record.row.error(f"the row's teacher {_OTHER_VOCABULARY}")
         return [_taught(sample, rows, ids, logits)]
+
+    @classmethod
+    def cast(cls, settings: DistillSettings, given: Given) -> Cast:
+        cast, name = super().cast(settings, given), settings.teacher.restore_from_path
+        return cast.with_roles(Role("teacher", cls.open_model(ModelFiles(name)), "teacher")) if name else cast
 
     def start(self, batch_sizes: Sequence[int]) -> None:
         super().start(batch_sizes)

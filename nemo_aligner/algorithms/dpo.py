@@ -14,6 +14,7 @@ from nemo_aligner.data.settings import DataSettings
 from nemo_aligner.losses.preference import PAIR_LOSSES, PairLoss, PreferenceLoss, PreferenceSettings, ReferencedSample
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.training.algorithm import Given, Report, Step
+from nemo_aligner.training.cast import Cast
 from nemo_aligner.training.offline import Batch, Items, OfflineAlgorithm, flatten
 from nemo_aligner.training.reference import ReferenceLogprobs
 from nemo_aligner.training.settings import LoopSettings, ModelSettings, RunSettings, TrainerSettings
@@ -72,6 +73,10 @@ class DPO(OfflineAlgorithm[DPOSettings]):
         self.rereads["reference"] = self.source
         if name.startswith("rpo") and not self.datasets["train"].labels["gap"]:
             log.warning("every pair's rewards are equal, so %s has nothing to learn; see chosen_reward", name)
+
+    @classmethod
+    def cast(cls, settings: DPOSettings, given: Given) -> Cast:
+        return replace(super().cast(settings, given), pairs=True)
 
     def _pairs(self, record: Record) -> list[ReferencedSample]:
         data, scale = self.settings.model.data, self.settings.model.dpo.gt_reward_scale

@@ -12,6 +12,7 @@ from nemo_aligner.errors import InputError
 from nemo_aligner.losses.preference import KTOLoss, KTOLossSettings, ReferencedSample
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.training.algorithm import Given
+from nemo_aligner.training.cast import Cast
 from nemo_aligner.training.offline import Batch, Items, OfflineAlgorithm, flatten
 from nemo_aligner.training.settings import LoopSettings, ModelSettings, RunSettings, TrainerSettings
 from nemo_aligner.training.trainer import Trainer
@@ -61,6 +62,10 @@ class KTO(OfflineAlgorithm[KTOSettings]):
         else:
             marked = [(self.answers.rated(record, record.answer), is_good(record.row))]
         return [answer.extended(ReferencedSample, chosen=good) for answer, good in marked]
+
+    @classmethod
+    def cast(cls, settings: KTOSettings, given: Given) -> Cast:
+        return super().cast(settings, given).with_reference()
 
     def start(self, batch_sizes: Sequence[int]) -> None:
         super().start(batch_sizes)

@@ -12,6 +12,7 @@ from nemo_aligner.data.dataset import Unusable
 from nemo_aligner.data.pairs import numbers, pair_up
 from nemo_aligner.data.records import Answer, Record
 from nemo_aligner.data.settings import TextSettings
+from nemo_aligner.data.sources import training_records
 from nemo_aligner.errors import InputError
 from nemo_aligner.losses.reward import BradleyTerryLoss, LabelledSample, RankedSample, RegressionLoss
 from nemo_aligner.models.hub import ModelFiles
@@ -19,6 +20,7 @@ from nemo_aligner.models.source import ModelSource
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.rewards.model import CARD_KEY, RewardCard, choose_pad_token, pooled_positions
 from nemo_aligner.training.algorithm import Given
+from nemo_aligner.training.cast import Cast, trained_role
 from nemo_aligner.training.offline import OfflineAlgorithm
 from nemo_aligner.training.settings import LoopSettings, ModelSettings, RunSettings, TrainerSettings
 from nemo_aligner.training.trainer import Trainer
@@ -61,6 +63,16 @@ class RMSettings(RunSettings):
     model: RMModelSettings = RMModelSettings()
 
 
+def _is_labelled(record: Record | None) -> bool:
+    return record is not None and "label" in record.row.fields and record.rejected is None
+
+
+def _objective(model: RMModelSettings, first: Record | None) -> str:
+    kind = model.reward_model_type or ("regression" if _is_labelled(first) else "binary_ranking")
+    loss = model.regression.loss_func
+    return "binary_ranking" if kind == "binary_ranking" and loss == "regression" else loss
+
+
 def _labelled_attributes(item: Sequence[LabelledSample]) -> list[str]:
     return [str(index) for index, label in enumerate(item[0].labels) if label is not None]
 
@@ -73,12 +85,10 @@ class RewardModelling(OfflineAlgorithm[RMSettings]):
         super().__init__(settings, world, given)
         self._lengths = self.length_rule()
         head, first = settings.model.regression, next(iter(self.splits.records["train"]))
-        labelled = "label" in first.row.fields and first.rejected is None
-        kind = settings.model.reward_model_type or ("regression" if labelled else "binary_ranking")
-        self.objective = (
-            "binary_ranking" if kind == "binary_ranking" and head.loss_func == "regression" else head.loss_func
+        self.objective = _objective(settings.model, first)
+        from_labels = (
+            len(numbers(first.row, "label")) if _is_labelled(first) and self.objective != "binary_ranking" else 1
         )
-        from_labels = len(numbers(first.row, "label")) if labelled and self.objective != "binary_ranking" else 1
         self.attributes = head.num_attributes or len(head.attribute_weights or ()) or from_labels
         self.weights = head.attribute_weights or [1 / self.attributes] * self.attributes
         if len(self.weights) != self.attributes:
@@ -95,8 +105,20 @@ class RewardModelling(OfflineAlgorithm[RMSettings]):
         self.loss = BradleyTerryLoss(trained, self.objective)
         self.datasets = self.splits.prepare(self._pair, partial(pair_up, by_label=not ranking))
 
-    def open_model(self, files: ModelFiles) -> ModelSource:
+    @staticmethod
+    def open_model(files: ModelFiles) -> ModelSource:
         return ModelSource.open(files)
+
+    @classmethod
+    def cast(cls, settings: RMSettings, given: Given) -> Cast:
+        model = settings.model
+        source = cls.open_model(ModelFiles(settings.pretrained_checkpoint.required()))
+        role = trained_role("model", source.with_new_head(model.regression.num_attributes or 1, model.seed), model)
+        objective = _objective(model, next(iter(training_records(model.data, given.rows) or ()), None))
+        if objective == "regression":
+            return Cast([role], model.global_batch_size)
+        regroup = partial(pair_up, by_label=objective != "binary_ranking")
+        return Cast([role], model.global_batch_size, pairs=True, regroup=regroup)
 
     def _choose_head(self) -> None:
         fits, wanted = self.source.spec.scalars == self.attributes, self.settings.model.regression.load_rm_head_weights

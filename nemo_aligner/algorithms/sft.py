@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 from pydantic import model_validator
@@ -11,6 +12,7 @@ from nemo_aligner.losses.language import NextTokenLoss
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.rollout.settings import GenerationSettings
 from nemo_aligner.training.algorithm import Given, Report
+from nemo_aligner.training.cast import Cast, Sampling
 from nemo_aligner.training.offline import Items, OfflineAlgorithm, flatten
 from nemo_aligner.training.settings import LoopSettings, ModelSettings, RunSettings, TrainerSettings
 from nemo_aligner.training.trainer import Trainer
@@ -61,6 +63,11 @@ class SFT(OfflineAlgorithm[SFTSettings]):
         wanted = settings.trainer.sft.inference_metrics
         self.metrics = InferenceMetrics(wanted, self.answers, len(self.splits.records) > 1) if wanted else None
         self.datasets = self.splits.prepare(self.answers.promptable if wanted else self.answers.samples)
+
+    @classmethod
+    def cast(cls, settings: SFTSettings, given: Given) -> Cast:
+        sampling = Sampling(settings.model.inference) if settings.trainer.sft.inference_metrics else None
+        return replace(super().cast(settings, given), sampling=sampling)
 
     def start(self, batch_sizes: Sequence[int]) -> None:
         super().start(batch_sizes)

@@ -16,6 +16,7 @@ from nemo_aligner.losses.preference import PreferenceLoss, PreferenceSettings, R
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.rollout.settings import GenerationSettings
 from nemo_aligner.training.algorithm import Example, Given, Report, Step
+from nemo_aligner.training.cast import Cast, Role, Sampling
 from nemo_aligner.training.offline import Batch, Items, OfflineAlgorithm, flatten
 from nemo_aligner.training.settings import LoopSettings, ModelSettings, RunSettings, TrainerSettings
 from nemo_aligner.training.trainer import Trainer
@@ -80,6 +81,11 @@ class SPIN(OfflineAlgorithm[SPINSettings]):
         super().__init__(settings, world, given)
         self.loss = NextTokenLoss()  # of validation
         self.datasets = self.splits.prepare(self.answers.promptable)
+
+    @classmethod
+    def cast(cls, settings: SPINSettings, given: Given) -> Cast:
+        cast = replace(super().cast(settings, given), pairs=True, sampling=Sampling(settings.model.spin, "reference"))
+        return cast.with_roles(Role("reference", cast.policy.source))
 
     def start(self, batch_sizes: Sequence[int]) -> None:
         super().start(batch_sizes)

@@ -128,5 +128,5 @@ class Codec:
                 fields = found._fields
             else:
                 raise Unstorable(f"a {path}")
-            self._classes[name] = found, fields  # type: ignore[assignment]
+            self._classes[name] = found, fields
         return self._classes[name]

@@ -82,3 +82,7 @@ class Records:
                 yield origin, self.layouts.read(row)
         if row is None:
             raise InputError(f"there are no rows in {source.name}")
+
+
+def training_records(settings: DataSettings, given: Mapping[str, Rows], split: str = "train") -> Records | None:
+    return Records(settings, split, given, blends=True) if split in given or settings.data_prefix.get(split) else None

@@ -91,7 +91,7 @@ class Preparer:
 def _mapped(entry: Entry, conversion: Conversion[Item]) -> Prepared[Item] | None:
     store = entry.open()
     try:
-        return store and conversion.replay(store)
+        return conversion.replay(store) if store else None
     except Unstorable:  # it names a class that this process does not have
         return None
 

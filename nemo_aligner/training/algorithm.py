@@ -26,11 +26,13 @@ from nemo_aligner.losses.base import Metrics
 from nemo_aligner.models.hub import ModelFiles
 from nemo_aligner.models.lora import adapt, without_idle_adapters
 from nemo_aligner.models.source import ModelSource
+from nemo_aligner.models.spec import ModelSpec
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.rollout.base import Sampler
 from nemo_aligner.rollout.responder import Responder
 from nemo_aligner.rollout.settings import GenerationSettings
 from nemo_aligner.seeds import numbered_seeds
+from nemo_aligner.training.cast import Cast, trained_role
 from nemo_aligner.training.settings import LoopSettings, RunSettings, TrainerSettings, default_chat_tokens
 
 C = TypeVar("C", bound=RunSettings)
@@ -82,6 +84,11 @@ class Report:
     """Work done for this step in `look_ahead`, which counts in its time."""
 
 
+def length_limit(settings: RunSettings, spec: ModelSpec) -> int:
+    limits = (settings.model.encoder_seq_length, settings.model.data.max_seq_length, spec.max_positions)
+    return min(limit for limit in limits if limit)
+
+
 class Algorithm(ABC, Generic[C, Item]):
     """Every rank runs the same algorithm on the same whole batch; engines divide the work.
 
@@ -107,8 +114,7 @@ class Algorithm(ABC, Generic[C, Item]):
         self.source = self.open_model(files)
         settings.model.check(self.source.spec, world.group.size)
         self.encoder = Encoder(files.tokenizer(), settings.model.data, files.stop_ids(), default_chat_tokens(settings))
-        limits = (settings.model.encoder_seq_length, settings.model.data.max_seq_length, self.source.spec.max_positions)
-        self.sequence_length = min(limit for limit in limits if limit)
+        self.sequence_length = length_limit(settings, self.source.spec)
         self.engines: dict[str, Engine] = {}
         """Everything that a checkpoint must hold. `model` is the one exported."""
         self.rereads: dict[str, ModelSource] = {}
@@ -140,8 +146,15 @@ class Algorithm(ABC, Generic[C, Item]):
         """`source`, with the adapters that the settings ask for."""
         return adapt(self.source, self.settings.model.peft, self.settings.model.seed)
 
-    def open_model(self, files: ModelFiles) -> ModelSource:
+    @staticmethod
+    def open_model(files: ModelFiles) -> ModelSource:
         return ModelSource.language_model(files)
+
+    @classmethod
+    def cast(cls, settings: C, given: Given) -> Cast:
+        """What `start` will create, for `--dry-run`. An algorithm with more than a trained policy adds to it."""
+        source = cls.open_model(ModelFiles(settings.pretrained_checkpoint.required()))
+        return Cast([trained_role("model", source, settings.model)], settings.model.global_batch_size)
 
     @property
     def batch_size(self) -> int:

@@ -1,0 +1,22 @@
+# DPO of a 70B model on 4 nodes of 8 GPUs with 80 GB each. Add --train, --val and --out.
+# Not yet run: `--dry-run` says that it fits, and the learning rate is a common choice and not a tuned one.
+pretrained_checkpoint:
+  restore_from_path: meta-llama/Llama-3.1-70B-Instruct
+
+trainer:
+  num_nodes: 4
+  devices: 8
+  gpu_memory_gib: 79
+
+model:
+  encoder_seq_length: 4096
+  global_batch_size: 128
+  tensor_model_parallel_size: 8
+  pipeline_model_parallel_size: 4
+  sequence_parallel: true
+  activations_checkpoint_granularity: selective
+  optim:
+    lr: 3.0e-7
+
+exp_manager:
+  export_dtype: bfloat16

@@ -1,0 +1,24 @@
+# LoRA on a 70B model on one node of 8 GPUs with 80 GB each. Add --train, --val and --out.
+# Not yet run: `--dry-run` says that it fits, and the learning rate is a common choice and not a tuned one.
+pretrained_checkpoint:
+  restore_from_path: meta-llama/Llama-3.1-70B-Instruct
+
+trainer:
+  devices: 8
+  gpu_memory_gib: 79
+
+model:
+  encoder_seq_length: 4096
+  global_batch_size: 64
+  tensor_model_parallel_size: 4
+  sequence_parallel: true
+  activations_checkpoint_granularity: full
+  optim:
+    lr: 1.0e-4
+  peft:
+    peft_scheme: lora
+    lora_tuning:
+      target_modules: [all]
+
+exp_manager:
+  export_dtype: bfloat16

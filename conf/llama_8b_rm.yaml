@@ -1,0 +1,19 @@
+# A reward model from an 8B model on one node of 8 GPUs with 80 GB each. Add --train, --val and --out.
+# Not yet run: `--dry-run` says that it fits, and the learning rate is a common choice and not a tuned one.
+pretrained_checkpoint:
+  restore_from_path: meta-llama/Llama-3.1-8B-Instruct
+
+trainer:
+  devices: 8
+  gpu_memory_gib: 79
+
+model:
+  encoder_seq_length: 4096
+  global_batch_size: 128
+  tensor_model_parallel_size: 2
+  sequence_parallel: true
+  optim:
+    lr: 3.0e-6
+
+exp_manager:
+  export_dtype: bfloat16

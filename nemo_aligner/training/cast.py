@@ -1,0 +1,70 @@
+"""The models that a run will hold and the work that they will do, known from configs alone."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from nemo_aligner.data.records import Record
+from nemo_aligner.engine.settings import EngineSettings
+from nemo_aligner.models.lora import adapt
+from nemo_aligner.models.source import ModelSource
+from nemo_aligner.rollout.settings import GenerationSettings
+
+
+@dataclass(frozen=True)
+class Role:
+    """An engine."""
+
+    name: str
+    source: ModelSource
+    section: str = "model"
+    """The settings that hold its layout."""
+    trained: bool = False
+
+
+@dataclass(frozen=True)
+class Sampling:
+    settings: GenerationSettings
+    role: str | None = "model"
+    """Whose weights decode on the run's own ranks. None if a server generates."""
+    per_prompt: int = 1
+    reshard: bool = False
+
+
+@dataclass(frozen=True)
+class Cast:
+    roles: Sequence[Role]
+    """In the order of their creation, with the policy's named `model`."""
+    rows_per_step: int
+    pairs: bool = False
+    """A row's two sides go through the model together."""
+    trains_on_rows: bool = True
+    """Its rows' own answers are trained, and not only sampled ones."""
+    sampling: Sampling | None = None
+    whole_models: Mapping[str, int] = field(default_factory=dict)
+    """The parameters of frozen models that are no engine, and of which every rank has a copy."""
+    regroup: Callable[[Iterable[Record]], Iterable[Record]] = iter
+    more_records: Iterable[Record] = ()
+    """Trained on, beside the loop's own rows."""
+    notes: Sequence[str] = ()
+    """What had to be assumed."""
+
+    @property
+    def policy(self) -> Role:
+        return next(role for role in self.roles if role.name == "model")
+
+    def with_roles(self, *roles: Role) -> "Cast":
+        return replace(self, roles=[*self.roles, *roles])
+
+    def with_reference(self) -> "Cast":
+        """As `Algorithm.add_reference`."""
+        source = self.policy.source
+        return self.with_roles(Role("reference", replace(source, spec=replace(source.spec, adapters={}))))
+
+
+def trained_role(name: str, source: ModelSource, settings: EngineSettings, section: str = "model") -> Role:
+    """With the adapters that `lora_tuning` describes. A saved adapter is not opened, since that reads weights."""
+    with torch.device("meta"):
+        adapted = adapt(source, settings.peft.model_copy(update={"restore_from_path": None}), 0, section)
+    return Role(name, adapted, section, trained=True)

@@ -1,0 +1,133 @@
+"""Working out a run's plan."""
+
+import os
+import resource
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from nemo_aligner.data.order import DataOrder
+from nemo_aligner.data.sources import training_records
+from nemo_aligner.engine.create import compute_dtype
+from nemo_aligner.parallel.launch import world_size
+from nemo_aligner.training.algorithm import Algorithm, Given, length_limit
+from nemo_aligner.training.cast import Cast
+from nemo_aligner.training.dry_run.memory import Estimator, Layouts, RankMemory, Saves
+from nemo_aligner.training.dry_run.search import Suggestion, check, suggest
+from nemo_aligner.training.dry_run.shards import Split
+from nemo_aligner.training.dry_run.workload import BYTES_PER_TOKEN, Longest, Workload, survey
+from nemo_aligner.training.settings import RunSettings
+
+GIB = 1 << 30
+USABLE = 0.9
+"""The rest is left for fragmentation, and for the CUDA context and NCCL or for the operating system."""
+_GPUS_IN_A_NODE = 8
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: torch.device
+    dtype: torch.dtype
+    memory: int
+    """For each rank."""
+    description: str
+
+    @classmethod
+    def of(cls, settings: RunSettings, devices: int) -> "Device":
+        precision, gpu, cpu = settings.trainer.precision, torch.device("cuda"), torch.device("cpu")
+        if size := settings.trainer.gpu_memory_gib:
+            return cls(gpu, compute_dtype(precision or "bf16", gpu), int(size * GIB), f"a GPU of {size:g} GiB")
+        if torch.cuda.is_available():
+            local = torch.cuda.get_device_properties(0)
+            description = f"{local.name}, {local.total_memory / GIB:.0f} GiB"
+            return cls(gpu, compute_dtype(precision, gpu), local.total_memory, description)
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // devices
+        return cls(cpu, compute_dtype(precision, cpu), memory, f"the CPU, with {memory / GIB:.1f} GiB for each")
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: RunSettings
+    cast: Cast
+    device: Device
+    nodes: int
+    devices: int
+    layouts: Layouts
+    rows: int | None
+    steps: int | None
+    micro_batch_tokens: int
+    stages: list[RankMemory]
+    fits: bool
+    suggestion: Suggestion | None
+    """If it does not fit, and something else would."""
+    notes: list[str]
+
+    @property
+    def peak(self) -> int:
+        return max(stage.peak for stage in self.stages)
+
+
+def make_plan(algorithm: type[Algorithm[Any, Any]], settings: RunSettings, given: Given) -> Plan:
+    nodes, devices = settings.trainer.num_nodes or 1, settings.trainer.devices or world_size(None)
+    if not settings.trainer.devices:  # a launcher's ranks are those of all its nodes
+        devices = max(devices // nodes, 1)
+    cast, device, ranks = algorithm.cast(settings, given), Device.of(settings, devices), nodes * devices
+    layouts = {role.section: getattr(settings, role.section) for role in cast.roles}
+    check(cast, layouts, ranks)
+
+    limit, data = length_limit(settings, cast.policy.source.spec), settings.model.data
+    rows, longest, notes = None, Longest.allowed(limit), list(cast.notes)
+    if records := training_records(data, given.rows):
+        rows, longest = survey(cast.regroup(records))
+        notes.append(f"Every row is taken to be usable, and text to have {BYTES_PER_TOKEN} bytes a token.")
+    else:
+        notes.append(f"Without --train, rows are taken to reach the limit of {limit:,} tokens.")
+    if any(role.trained and layouts[role.section].peft.restore_from_path for role in cast.roles):
+        notes.append("The saved adapter is taken to have the shape that lora_tuning describes.")
+    work = Workload.of(cast, longest, survey(cast.more_records)[1], limit)
+
+    steps, per_epoch = _steps(settings, cast, rows)
+    manager = settings.exp_manager
+    in_background, export_dtype = _saves_on_the_way(settings, steps, per_epoch), getattr(torch, manager.export_dtype)
+    saves = Saves(manager.create_checkpoint_callback, in_background, export_dtype)
+    on_cpu = device.kind.type == "cpu"
+    estimator = Estimator(cast, work, device.kind, device.dtype, _own_memory() if on_cpu else 0, saves)
+    stages, room = list(estimator.by_stage(layouts, ranks)), int(device.memory * USABLE)
+    fits = all(stage.peak <= room for stage in stages)
+    node_size = devices if on_cpu or nodes > 1 else max(devices, _GPUS_IN_A_NODE)
+    suggestion = None if fits else suggest(estimator, layouts, nodes, devices, node_size, room)
+    model = settings.model
+    tokens = estimator.micro_batch_tokens(
+        model, Split.of(model, ranks), model.global_batch_size, model.micro_batch_size
+    )
+    return Plan(settings, cast, device, nodes, devices, layouts, rows, steps, tokens, stages, fits, suggestion, notes)
+
+
+def _steps(settings: RunSettings, cast: Cast, rows: int | None) -> tuple[int | None, int | None]:
+    """Of the run and of an epoch, as far as they are known."""
+    steps, epochs = settings.limits()
+    if rows is None:
+        return steps, None
+    order = DataOrder(rows, cast.rows_per_step, settings.loop.limit_train_batches, settings.model.data.drop_last, None)
+    by_epochs = None if epochs is None else epochs * order.steps_per_epoch
+    return min(limit for limit in (steps, by_epochs) if limit is not None), order.steps_per_epoch
+
+
+def _saves_on_the_way(settings: RunSettings, steps: int | None, per_epoch: int | None) -> bool:
+    loop, manager = settings.loop, settings.exp_manager
+    interval = loop.val_check_interval if loop.save_interval is None else loop.save_interval
+    if not (interval and manager.create_checkpoint_callback):
+        return False
+    every = interval * (per_epoch or 0) if isinstance(interval, float) else interval
+    return dict(manager.checkpoint_callback_params).get("async_save", False) and (steps is None or every < steps)
+
+
+def _own_memory() -> int:
+    """This process has imported what a rank does, and holds no model."""
+    try:
+        with open("/proc/self/statm") as file:
+            return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    except OSError:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
