@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from nemo_aligner.batch.sample import Sample, common_prefix
 
 # Attention copies a shared prefix's keys once per segment. This bounds the copies, in token budgets.
-_KEY_BUDGETS = 8
+KEY_BUDGETS = 8
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def _fill(units: list[_Unit], limits: Limits) -> list[list[int]]:
         # A cut computes the shared prefix again, so none is made for a unit that adds nothing, or beyond the plan.
         has_its_share = rows >= total / planned and unit.following > 0 and len(batches) < planned
         full = has_its_share or count == limits.units
-        fits = rows + unit.following <= limits.tokens and keys + unit.keys <= _KEY_BUDGETS * limits.tokens
+        fits = rows + unit.following <= limits.tokens and keys + unit.keys <= KEY_BUDGETS * limits.tokens
         if batches and fits and not full:
             batches[-1].extend(unit.members)
             rows, keys, count = rows + unit.following, keys + unit.keys, count + 1

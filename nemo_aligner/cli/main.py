@@ -70,7 +70,12 @@ def _run(options: argparse.Namespace) -> None:
     if command.tool:
         tool(command.tool).run(overrides)
         return
-    result = getattr(nemo_aligner, str(command.trainer))(overrides=overrides).fit()
+    trainer = getattr(nemo_aligner, str(command.trainer))(overrides=overrides)
+    if options.dry_run:
+        if is_first_process():
+            print(trainer.dry_run(), flush=True)
+        return
+    result = trainer.fit()
     if is_first_process():
         model = result.model and str(result.model)
         print(

@@ -111,6 +111,8 @@ def build_parser() -> argparse.ArgumentParser:
         sub.set_defaults(changes=[])
         for flag in command.flags:
             sub.add_argument(flag, action=_InOrder, metavar=FLAGS[flag].metavar, help=FLAGS[flag].help)
+        if command.trainer:
+            sub.add_argument("--dry-run", action="store_true", help="print the layout, steps and memory, and stop")
         sub.add_argument("--config-path", default=".", metavar="DIR", help="the folder of --config-name")
         sub.add_argument("--config-name", metavar="NAME", help="a YAML recipe, applied before flags and overrides")
         sub.add_argument("--override", action=_InOrder, help=argparse.SUPPRESS)
@@ -142,7 +144,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         sys.exit(0 if asked else 2)
     marked = arguments[:1]
     for previous, argument in pairwise(arguments):
-        is_value = previous.startswith("--") and "=" not in previous
+        is_value = previous.startswith("--") and "=" not in previous and previous != "--dry-run"
         is_override = arguments[0] in COMMANDS and not is_value and not argument.startswith("-")
         marked.append(f"--override={argument}" if is_override else argument)
     parser = build_parser()

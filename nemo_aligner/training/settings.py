@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from nemo_aligner.config.load import load_settings
 from nemo_aligner.config.settings import CommandSettings, Settings
@@ -60,6 +60,8 @@ class TrainerSettings(LaunchSettings):
     """-1 is no limit. The first limit reached ends the run."""
     max_epochs: Limit = None
     """-1 is no limit. Unset: 1, or no limit if `max_steps` is set."""
+    gpu_memory_gib: PositiveFloat | None = None
+    """`--dry-run` plans for GPUs with this much memory each. Unset: for this machine's GPU, or else its CPU."""
 
 
 class CheckpointSettings(Settings):

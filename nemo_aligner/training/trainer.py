@@ -13,6 +13,8 @@ from nemo_aligner.errors import InputError
 from nemo_aligner.parallel.launch import launch, world_size
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.training.algorithm import Algorithm, Given
+from nemo_aligner.training.dry_run.plan import make_plan
+from nemo_aligner.training.dry_run.report import describe
 from nemo_aligner.training.export import check_export
 from nemo_aligner.training.folder import claim_folder
 from nemo_aligner.training.logs import check_extras
@@ -80,6 +82,10 @@ class Trainer:
         self._given = Given(rows, [each if callable(each) else os.fspath(each) for each in rewards if with_function])
         self.settings.pretrained_checkpoint.required()
         check_extras(self.settings.exp_manager)
+
+    def dry_run(self) -> str:
+        """The layout, the steps and the memory of each rank, from the models' configs. Nothing is started."""
+        return describe(make_plan(self.algorithm, self.settings, self._given))
 
     def fit(self) -> Result:
         """Train, or resume, to the run's limit, and export the model."""
