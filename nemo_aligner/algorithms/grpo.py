@@ -15,6 +15,7 @@ from nemo_aligner.losses.policy_gradient import GRPOLoss
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.seeds import derive_seed
 from nemo_aligner.training.algorithm import Given, Report, Step
+from nemo_aligner.training.cast import Cast
 from nemo_aligner.training.cycle import Cycle
 from nemo_aligner.training.settings import RunSettings
 from nemo_aligner.training.trainer import Trainer
@@ -41,6 +42,11 @@ class GRPO(OnlineAlgorithm[C]):
 
     def _updates(self, prompts: int) -> int:
         return self.updates_for(prompts * self.keys.num_rollouts_per_prompt) * self.keys.num_iterations
+
+    @classmethod
+    def cast(cls, settings: C, given: Given) -> Cast:
+        planned, keys = super().cast(settings, given), cast(GroupPolicySettings, settings.rollout)
+        return planned.with_reference() if keys.kl_penalty > 0 else planned
 
     def start(self, batch_sizes: Sequence[int]) -> None:
         self.start_policy(sum(map(self._updates, batch_sizes)), with_reference=self.keys.kl_penalty > 0)

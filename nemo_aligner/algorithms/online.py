@@ -11,6 +11,7 @@ import torch
 
 from nemo_aligner.algorithms.attempts import Attempt, Group, flat
 from nemo_aligner.algorithms.health import Warnings, statistics
+from nemo_aligner.algorithms.online_cast import with_rollouts
 from nemo_aligner.algorithms.online_settings import OnlineSettings
 from nemo_aligner.algorithms.updates import in_batches, mean_of
 from nemo_aligner.batch.outputs import Needs
@@ -28,7 +29,8 @@ from nemo_aligner.rewards.model import ModelReward
 from nemo_aligner.rewards.remote import RemoteReward
 from nemo_aligner.rewards.resolve import open_rewards
 from nemo_aligner.rollout.placement import Placement
-from nemo_aligner.training.algorithm import Algorithm, Example, Report
+from nemo_aligner.training.algorithm import Algorithm, Example, Given, Report
+from nemo_aligner.training.cast import Cast
 
 C = TypeVar("C", bound=OnlineSettings)
 
@@ -98,6 +100,10 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
 
         sources = [url] if url else self.given.rewards
         return open_rewards(sources, settings.reward, self.standardization, attribute_weights, served)
+
+    @classmethod
+    def cast(cls, settings: C, given: Given) -> Cast:
+        return with_rollouts(super().cast(settings, given), settings, given)
 
     def _prompt(self, record: Record) -> Prompt:
         context = self.encoder.prompt(record)

@@ -12,6 +12,7 @@ from torch import Tensor
 from nemo_aligner.algorithms.attempts import Attempt, Group, flat, known_mean
 from nemo_aligner.algorithms.critic import Critic, LocalCritic, RemoteCritic
 from nemo_aligner.algorithms.online import OnlineAlgorithm, Prompt
+from nemo_aligner.algorithms.online_cast import with_critic
 from nemo_aligner.algorithms.ppo_settings import PPOSettings
 from nemo_aligner.console import log
 from nemo_aligner.losses.advantages import generalised_advantages, normalise
@@ -25,6 +26,7 @@ from nemo_aligner.remote.endpoint import Endpoint
 from nemo_aligner.rewards.model import ModelReward
 from nemo_aligner.seeds import permutation
 from nemo_aligner.training.algorithm import Given, Report, Step
+from nemo_aligner.training.cast import Cast
 from nemo_aligner.training.trainer import Trainer
 
 
@@ -63,6 +65,12 @@ class PPO(OnlineAlgorithm[PPOSettings]):
                 return reward.source, ValueScale(reward.attribute_weights, *self.standardization.mean_and_std())
         log.info("the critic starts from the policy")
         return self.source.with_new_head(1, self.settings.model.seed), ValueScale()
+
+    @classmethod
+    def cast(cls, settings: PPOSettings, given: Given) -> Cast:
+        cast = super().cast(settings, given)
+        cast = cast.with_reference() if settings.trainer.ppo.initial_policy_kl_penalty > 0 else cast
+        return with_critic(cast, settings, given)
 
     def start(self, batch_sizes: Sequence[int]) -> None:
         self.critic = self._start_critic(

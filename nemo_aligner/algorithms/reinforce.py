@@ -11,6 +11,7 @@ from nemo_aligner.losses.policy_gradient import WeightedLogprobLoss
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.rewards.base import Score
 from nemo_aligner.training.algorithm import Given, Report, Step
+from nemo_aligner.training.cast import Cast
 from nemo_aligner.training.settings import ModelSettings, TrainerSettings
 from nemo_aligner.training.trainer import Trainer
 
@@ -41,6 +42,11 @@ class Reinforce(OnlineAlgorithm[ReinforceSettings]):
         self.group_size = settings.model.reinforce.num_rollouts_per_prompt
         self.penalty = settings.trainer.reinforce.initial_policy_kl_penalty
         self.loss = WeightedLogprobLoss(self.needs.temperature, importance_cap=self.importance_cap)
+
+    @classmethod
+    def cast(cls, settings: ReinforceSettings, given: Given) -> Cast:
+        cast = super().cast(settings, given)
+        return cast.with_reference() if settings.trainer.reinforce.initial_policy_kl_penalty > 0 else cast
 
     def start(self, batch_sizes: Sequence[int]) -> None:
         updates = sum(self.updates_for(size * self.group_size) for size in batch_sizes)
