@@ -417,7 +417,7 @@ def test_a_node_tokenises_once_and_all_ranks_hear_of_progress_and_errors(tmp_pat
 
 
 MEASURE = """
-import json, resource, sys, time
+import json, re, sys, time
 from nemo_aligner.batch.sample import Sample, ints
 from nemo_aligner.data.blend import Share
 from nemo_aligner.data.order import DataOrder, Position
@@ -432,7 +432,8 @@ for file in sys.argv[1:]:
     items = Splits(DataSettings(data_prefix={"train": file}), {}).prepare(convert)["train"].items
     shares = [Share(len(items) - 9, 0.9), Share(9, 0.1)]
     batch = [items[index] for index in next(DataOrder(len(items), 64, 1.0, False, 1, shares).batches(Position()))[0]]
-    print(json.dumps([time.process_time() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024]))
+    peak = int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
+    print(json.dumps([time.process_time() - started, peak]))
 """
 
 
@@ -447,6 +448,6 @@ def test_a_million_rows_take_linear_time_and_little_memory_and_start_again_in_se
     assert output.count("\n") == 3, errors
     (small, before), (large, _), (again, after) = map(json.loads, output.splitlines())
     assert large < 20 * small and again < large / 10
-    assert after - before < 100 * 900_000  # in memory, a row and its item take 1,500 bytes
+    assert after - before < 100 * 900_000  # less than the rows' text alone
     for path in [*names[:2], *tmp_path.rglob("*.items")]:
         path.unlink()

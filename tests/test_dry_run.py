@@ -264,6 +264,7 @@ def test_the_plan_holds_what_each_rank_of_a_layout_creates(tmp_path):
     dense = tiny.make_model(tmp_path / "dense", vocab_size=320, **even)
     mixture = tiny.make_model(tmp_path / "mixture", "mixtral", vocab_size=320, tie_word_embeddings=False, **even)
     resharded = {"trainer.ppo.trt_llm.reshard": True, "critic.tensor_model_parallel_size": 2}
+    resharded |= {"critic.pipeline_model_parallel_size": 1}
     trainers = [
         small_trainer("sft", dense, runs.layout(dp=2) | {"trainer.precision": "bf16"}),
         small_trainer("kto", mixture, runs.layout(tp=2)),
@@ -286,6 +287,7 @@ def _finish(*words):
 
 
 GRPO = ["--reward", "math", "model.grpo.length_params.max_length=8", "model.grpo.kl_penalty=0.1"]
+GRPO += ["model.grpo.num_rollouts_per_prompt=4"]
 NO_CHECKPOINT = ["exp_manager.create_checkpoint_callback=false"]
 
 
@@ -313,5 +315,4 @@ def test_the_estimate_is_within_a_fifth_of_the_measured_peak(name, words, keys, 
     estimate = float(re.search(r"the peak is ([\d.]+) GiB", _finish(*command, "--dry-run")[0])[1]) * GIB
     measured = _finish(*command)[1]
     shutil.rmtree(tmp_path / "run")
-    print(estimate / GIB, measured / GIB)
     assert estimate == pytest.approx(measured, rel=0.2)
