@@ -18,6 +18,7 @@ from nemo_aligner.cli.main import main
 from nemo_aligner.config.load import read_config
 from nemo_aligner.engine.torch_engine import TorchEngine
 from nemo_aligner.kernels.attention import TreeAttention
+from nemo_aligner.models.decoder import Decoder
 from nemo_aligner.models.forward_pass import Pass
 from nemo_aligner.models.hub import ModelFiles
 from nemo_aligner.models.source import ModelSource
@@ -55,7 +56,7 @@ def held_by(trainer, world):
     """The bytes in the storages of all engines and samplers that the algorithm's `start` creates."""
     made = []
     with pytest.MonkeyPatch.context() as patch:
-        for kind in (TorchEngine, LocalSampler):
+        for kind in (TorchEngine, LocalSampler, Decoder):
 
             def noted(self, *arguments, _create=kind.__init__, **named):
                 made.append(self)
@@ -64,7 +65,7 @@ def held_by(trainer, world):
             patch.setattr(kind, "__init__", noted)
         trainer.algorithm(trainer.settings, world, trainer._given).start([4])
     optimisers = [each.optimizer for each in made if getattr(each, "optimizer", None)]
-    weights = storages(weight for each in made for weight in each.model.parameters())
+    weights = storages(weight for each in made if isinstance(each, Decoder) for weight in each.parameters())
     buckets = [bucket for each in optimisers for bucket in each.buckets]
     moments = [moment for each in optimisers for pair in each.moments for moment in pair.values()]
     state = storages([*moments, *(bucket.master for bucket in buckets)])
@@ -121,6 +122,12 @@ def test_the_plan_holds_what_start_creates(name, keys, reward, llama, teacher, d
     arguments = {"teacher": teacher} if name == "distill" else {"reward": deep_reward} if reward else {}
     trainer = small_trainer(name, llama, keys, **arguments)
     assert_as_planned(held_by(trainer, World(runs.CPU)), plan_of(trainer))
+
+
+def test_what_a_server_does_takes_no_memory_here(llama):
+    keys = {"remote_critic_rm.critic.ip": "127.0.0.1", "model.ppo.generation_url": "http://127.0.0.1:1"}
+    plan = plan_of(small_trainer("ppo", llama, keys, reward="http://127.0.0.1:1"))
+    assert [role.name for role in plan.cast.roles] == ["model", "reference"] and not plan.stages[0].cache
 
 
 def test_a_classifier_is_counted_whole(llama, tmp_path):

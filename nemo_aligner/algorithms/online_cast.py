@@ -11,13 +11,14 @@ from nemo_aligner.config.imports import names_code
 from nemo_aligner.models.hub import ModelFiles
 from nemo_aligner.models.source import ModelSource
 from nemo_aligner.rewards.model import CARD_KEY
+from nemo_aligner.rewards.remote import is_url
 from nemo_aligner.training.algorithm import Given, length_limit
 from nemo_aligner.training.cast import Cast, Role, Sampling, trained_role
 
 
 def _sources(settings: OnlineSettings, given: Given) -> list[object]:
     named = settings.reward.source
-    return [*(given.rewards or ([named] if isinstance(named, str) else named or ()))]
+    return [each for each in given.rewards or ([named] if isinstance(named, str) else named or ()) if each]
 
 
 def with_rollouts(cast: Cast, settings: OnlineSettings, given: Given) -> Cast:
@@ -26,7 +27,7 @@ def with_rollouts(cast: Cast, settings: OnlineSettings, given: Given) -> Cast:
     roles: list[Role] = []
     classifiers, sources = {}, _sources(settings, given)
     for name in sources:
-        if not isinstance(name, str) or name == "math" or names_code(name) or name.startswith(("http://", "https://")):
+        if not isinstance(name, str) or name == "math" or names_code(name) or is_url(name):
             continue
         if CARD_KEY in (files := ModelFiles(name)).raw_config:
             roles.append(Role(f"reward {len(roles) + 1}" if roles else "reward", ModelSource.open(files), layout))
@@ -36,17 +37,26 @@ def with_rollouts(cast: Cast, settings: OnlineSettings, given: Given) -> Cast:
             classifiers[name] = model.num_parameters()
     rollout = settings.rollout
     per_prompt = dict(rollout).get("num_rollouts_per_prompt", 1)
+    notes = list(cast.notes)
+    if not (sources or settings.reward_server(has_reward=False)):
+        notes.append("Without --reward, no reward model is counted.")
+    if settings.loop.trt_llm.enable and not rollout.generation_url:
+        notes.append("TensorRT-LLM's own memory is not counted; the KV cache is that of the built-in sampler.")
     return replace(
         cast.with_roles(*roles),
         rows_per_step=rollout.num_rollout_samples,
         trains_on_rows=False,
-        sampling=Sampling(rollout, "model", per_prompt, settings.loop.trt_llm.reshard),
+        sampling=Sampling(
+            rollout, None if rollout.generation_url else "model", per_prompt, settings.loop.trt_llm.reshard
+        ),
         whole_models=classifiers,
-        notes=[*cast.notes, *["Without --reward, no reward model is counted."] * (not sources)],
+        notes=notes,
     )
 
 
 def with_critic(cast: Cast, settings: PPOSettings, given: Given) -> Cast:
+    if settings.critic_url(has_reward=bool(_sources(settings, given))):
+        return cast
     policy, notes = cast.policy.source, list(cast.notes)
     source = replace(policy, spec=replace(policy.spec, adapters={})).with_new_head(1, 0)
     reward = next((role.source for role in cast.roles if role.name == "reward"), None)

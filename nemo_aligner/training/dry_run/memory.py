@@ -178,7 +178,7 @@ def _kept_and_recomputed(
         return sum(map(batch.layer, layers)), 0
     if layout.activations_checkpoint_granularity == "selective":
         return sum(batch.attention(layer) + batch.residual for layer in layers), max(map(batch.mlp, layers))
-    keys = dict(layout if layout.engine != "torch" else ())
+    keys = {name: value for name, value in layout if layout.engine != "torch"}
     count, largest = keys.get("activations_checkpoint_num_layers") or 1, max(map(batch.layer, layers))
     if keys.get("activations_checkpoint_method") == "block":
         recomputed = min(count * chunks, len(layers))
