@@ -24,6 +24,7 @@ from nemo_aligner.models.hub import ModelFiles
 from nemo_aligner.models.source import ModelSource
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.training.algorithm import Given
+from nemo_aligner.training.cast import Cast, Role
 from nemo_aligner.training.offline import Batch, Items, OfflineAlgorithm, flatten
 from nemo_aligner.training.trainer import Trainer
 
@@ -83,11 +84,11 @@ class Distillation(OfflineAlgorithm[DistillSettings]):
 
     def _lessons(self, record: Record) -> list[Lesson]:
         if not self.translates:
-            samples = self.answers.supervised(record)
+            samples = self.answers.samples(record)
             return [each.extended(Lesson, for_teacher=each, rows=range(len(each.sources))) for each in samples]
         ours, theirs = (answers.answered(record, record.answer) for answers in (self.answers, self.teacher_answers))
         rows = matches(places(self.encoder.tokenizer, ours), places(self.teacher_answers.encoder.tokenizer, theirs))
-        return [ours.extended(Lesson, for_teacher=theirs, rows=rows)]
+        return [ours.extended(Lesson, for_teacher=theirs.extended(Sample), rows=rows)]
 
     def _stored(self, record: Record) -> list[TaughtSample]:
         teacher, fields = record.tokenized[0].teacher if record.tokenized else None, record.row.fields
@@ -115,6 +116,11 @@ class Distillation(OfflineAlgorithm[DistillSettings]):
         if not self.cross and not 0 <= ids.min() <= ids.max() < self.source.spec.vocab_size:
             raise record.row.error(f"the row's teacher {_OTHER_VOCABULARY}")
         return [_taught(sample, rows, ids, logits)]
+
+    @classmethod
+    def cast(cls, settings: DistillSettings, given: Given) -> Cast:
+        cast, name = super().cast(settings, given), settings.teacher.restore_from_path
+        return cast.with_roles(Role("teacher", cls.open_model(ModelFiles(name)), "teacher")) if name else cast
 
     def start(self, batch_sizes: Sequence[int]) -> None:
         super().start(batch_sizes)

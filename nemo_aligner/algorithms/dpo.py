@@ -14,6 +14,7 @@ from nemo_aligner.data.settings import DataSettings
 from nemo_aligner.losses.preference import PAIR_LOSSES, PairLoss, PreferenceLoss, PreferenceSettings, ReferencedSample
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.training.algorithm import Given, Report, Step
+from nemo_aligner.training.cast import Cast
 from nemo_aligner.training.offline import Batch, Items, OfflineAlgorithm, flatten
 from nemo_aligner.training.reference import ReferenceLogprobs
 from nemo_aligner.training.settings import LoopSettings, ModelSettings, RunSettings, TrainerSettings
@@ -60,6 +61,7 @@ class DPOSettings(RunSettings):
 
 class DPO(OfflineAlgorithm[DPOSettings]):
     schema = DPOSettings
+    item_keys = ("model.dpo.gt_reward_scale",)
 
     def __init__(self, settings: DPOSettings, world: World, given: Given) -> None:
         super().__init__(settings, world, given)
@@ -67,10 +69,14 @@ class DPO(OfflineAlgorithm[DPOSettings]):
         self.loss = PreferenceLoss(
             settings.model.dpo, given.loss or PAIR_LOSSES.get(name) or load_callable(name, "loss")
         )
-        self.datasets = self.splits.prepare(self._pairs)
+        self.datasets = self.splits.prepare(self._pairs, labels=lambda item: ["gap" for each in item if each.margin])
         self.rereads["reference"] = self.source
-        if name.startswith("rpo") and not any(sample.margin for sample in flatten(self.datasets["train"].items)):
+        if name.startswith("rpo") and not self.datasets["train"].labels["gap"]:
             log.warning("every pair's rewards are equal, so %s has nothing to learn; see chosen_reward", name)
+
+    @classmethod
+    def cast(cls, settings: DPOSettings, given: Given) -> Cast:
+        return replace(super().cast(settings, given), pairs=True)
 
     def _pairs(self, record: Record) -> list[ReferencedSample]:
         data, scale = self.settings.model.data, self.settings.model.dpo.gt_reward_scale
@@ -83,7 +89,7 @@ class DPO(OfflineAlgorithm[DPOSettings]):
 
     def look_ahead(self, batches: Iterable[Items], saved: Mapping[str, Tensor]) -> None:
         self.reference = ReferenceLogprobs(saved)
-        self.reference.compute(self.model, map(flatten, batches), self.world.group.is_first)
+        self.reference.compute(self.model, batches, self.world.group.is_first)
 
     def saved_tensors(self) -> dict[str, Tensor]:
         return self.reference.tensors()
