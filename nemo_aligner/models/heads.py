@@ -14,6 +14,18 @@ from nemo_aligner.models.weights import Weight, WeightFactory
 from nemo_aligner.parallel.region import TensorRegion
 
 
+def language_outputs(hidden: Tensor, shard: VocabularyShard, batch: MicroBatch, needs: Needs) -> Outputs[Any]:
+    if needs.candidates is None:
+        return Outputs(batch.samples, *target_logprobs(hidden, shard, batch.targets, needs.temperature, needs.entropy))
+    if isinstance(needs.candidates, Likeliest):
+        ids = likeliest_tokens(hidden, shard, needs.candidates.count, needs.candidates.below)
+    else:
+        ids = torch.cat([needs.candidates(sample) for sample in batch.samples]).to(batch.targets)
+    tokens = torch.cat([batch.targets[:, None], ids], dim=1)
+    logprobs, entropy = target_logprobs(hidden, shard, tokens, needs.temperature, needs.entropy)
+    return Outputs(batch.samples, logprobs[:, 0], entropy, logprobs[:, 1:], ids)
+
+
 class LanguageHead(nn.Module):
     def __init__(self, make: WeightFactory, embedding: Weight | None) -> None:
         super().__init__()
@@ -27,17 +39,7 @@ class LanguageHead(nn.Module):
 
     def forward(self, hidden: Tensor, batch: MicroBatch, needs: Needs) -> Outputs[Any]:
         shard = VocabularyShard(self.weight, self.span.start, self.group, self.weight.sink)
-        if needs.candidates is None:
-            return Outputs(
-                batch.samples, *target_logprobs(hidden, shard, batch.targets, needs.temperature, needs.entropy)
-            )
-        if isinstance(needs.candidates, Likeliest):
-            ids = likeliest_tokens(hidden, shard, needs.candidates.count, needs.candidates.below)
-        else:
-            ids = torch.cat([needs.candidates(sample) for sample in batch.samples]).to(batch.targets)
-        tokens = torch.cat([batch.targets[:, None], ids], dim=1)
-        logprobs, entropy = target_logprobs(hidden, shard, tokens, needs.temperature, needs.entropy)
-        return Outputs(batch.samples, logprobs[:, 0], entropy, logprobs[:, 1:], ids)
+        return language_outputs(hidden, shard, batch, needs)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Whole fp32 logits, for the few rows of a decoding step."""
