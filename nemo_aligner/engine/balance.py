@@ -11,20 +11,25 @@ from torch import Tensor
 from nemo_aligner.batch.tree import MicroBatch
 from nemo_aligner.models.forward_pass import RouterHook
 from nemo_aligner.models.spec import Experts
+from nemo_aligner.parallel.group import Group
 from nemo_aligner.parallel.mesh import Mesh
 
 
 class LoadBalance:
     """Give its hooks to a pass without gradients, call `settle`, and give them to the training pass."""
 
-    def __init__(self, experts: Experts, weight: float, mesh: Mesh) -> None:
+    def __init__(self, experts: Experts, weight: float, mesh: Mesh, share_tokens: bool) -> None:
+        """With `share_tokens`, each tensor-parallel rank routes an equal run of the rows, the last with fillers."""
         self._experts, self._weight, self._mesh = experts, weight, mesh
+        self._sharers = mesh.tp if share_tokens else Group()
         self._totals = torch.zeros(2, experts.count, dtype=torch.float64, device=mesh.device)
         self._gradient: Tensor | None = None
         self.loss = 0.0
 
     def hook(self, batch: MicroBatch) -> RouterHook:
-        repeats = torch.cat(batch.paths).bincount(minlength=len(batch.tokens)).double()  # a shared row, per sample
+        ranks, rows = self._sharers, len(batch.tokens)
+        repeats = torch.cat(batch.paths).bincount(minlength=rows + -rows % ranks.size)  # a shared row, per sample
+        repeats = repeats.double().chunk(ranks.size)[ranks.rank]
 
         def on_routing(probabilities: Tensor, chosen: Tensor) -> None:
             if (gradient := self._gradient) is None:
@@ -37,7 +42,7 @@ class LoadBalance:
 
     def settle(self) -> None:
         """Collective."""
-        ranks = self._mesh.tp.size  # each saw the same tokens, and their gradients are summed
+        ranks = self._mesh.tp.size // self._sharers.size  # those saw the same tokens, and their gradients are summed
         sent, probability = self._mesh.world.sum_(self._totals) / ranks
         rows = sent.sum() / self._experts.per_token
         slope = self._experts.count * sent / rows**2

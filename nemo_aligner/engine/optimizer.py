@@ -1,6 +1,6 @@
 """AdamW and SGD, with fp32 masters and state sharded over the data-parallel ranks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import torch
@@ -18,11 +18,10 @@ class ShardedOptimizer:
     def __init__(self, model: Decoder, settings: OptimizerSettings, sequence_parallel: bool) -> None:
         self.mesh, self.settings, self.sequence_parallel = model.mesh, settings, sequence_parallel
         self.buckets = make_buckets(model)
-        names = () if settings.name == "sgd" else ("exp_avg", "exp_avg_sq")
+        names = moment_names(settings)
         self.moments = [{name: torch.zeros_like(bucket.master) for name in names} for bucket in self.buckets]
 
     def reduce(self) -> float:
-        """Sum the gradients over the job, and return their global norm."""
         for bucket in self.buckets:
             bucket.reduce(self.sequence_parallel)
         nothing = torch.zeros((), dtype=torch.float64, device=self.mesh.device)  # a stage may have no adapter
@@ -71,5 +70,13 @@ class ShardedOptimizer:
     def moment_pieces(self) -> Iterator[Piece]:
         for bucket, moments in zip(self.buckets, self.moments, strict=True):
             for name, moment in moments.items():
-                for piece in bucket.pieces(moment):
-                    yield replace(piece, part=replace(piece.part, name=f"{piece.part.name}.{name}"))
+                yield from as_moment(bucket.pieces(moment), name)
+
+
+def moment_names(settings: OptimizerSettings) -> tuple[str, ...]:
+    return () if settings.name == "sgd" else ("exp_avg", "exp_avg_sq")
+
+
+def as_moment(pieces: Iterable[Piece], moment: str) -> Iterator[Piece]:
+    """The pieces under the names that a moment of their tensors has in a checkpoint."""
+    return (replace(piece, part=replace(piece.part, name=f"{piece.part.name}.{moment}")) for piece in pieces)

@@ -1,0 +1,207 @@
+"""What both engines do alike: plan and pack micro-batches, apply a loss, collect results and decide on a step."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nemo_aligner.batch.outputs import Needs, Outputs, S
+from nemo_aligner.batch.plan import Limits, plan
+from nemo_aligner.batch.tree import MicroBatch, pack
+from nemo_aligner.engine.balance import LoadBalance
+from nemo_aligner.engine.base import Counters, Engine, Training
+from nemo_aligner.engine.settings import LayoutSettings
+from nemo_aligner.losses.base import Loss, Metrics, Objective
+from nemo_aligner.models.source import ModelSource
+from nemo_aligner.parallel.mesh import World
+from nemo_aligner.parallel.pieces import Piece, assemble, fill
+from nemo_aligner.seeds import derive_seed
+
+Consume = Callable[[list[int], Outputs[Any]], Tensor]
+"""Takes a micro-batch's sample indices and outputs on the last stage. In training it returns the loss."""
+
+
+class Optimizer(Protocol):
+    """Holds fp32 masters and moments, of which each data-parallel rank has a share."""
+
+    def reduce(self) -> float:
+        """Sum the gradients over the job, and return their global norm."""
+
+    def apply(self, lr: float, grad_scale: float, earlier_updates: int) -> None: ...
+
+    def zero_grads(self) -> None: ...
+
+    def publish(self) -> None:
+        """Give every rank the weights that follow from the masters."""
+
+    def masters(self) -> Iterator[Piece]: ...
+
+    def moment_pieces(self) -> Iterator[Piece]: ...
+
+
+@dataclass(frozen=True)
+class Work:
+    """This rank's part of one pass over a global batch."""
+
+    batches: list[MicroBatch]
+    most: int
+    """The micro-batches of the data-parallel rank that has the most."""
+    needs: Needs | None
+    """Without them, the head does not run."""
+    consume: Callable[[int, Outputs[Any]], Tensor]
+    """Takes a micro-batch's index and outputs on the last stage. In training it returns the loss."""
+    train: bool
+    balance: LoadBalance | None
+
+
+class PackedEngine(Engine):
+    """A subclass holds the weights, and runs this rank's micro-batches through them."""
+
+    optimizer: Optimizer | None
+    routers_share_tokens = False
+    """Whether tensor-parallel ranks each route a run of a micro-batch's tokens, rather than all of them."""
+
+    def __init__(
+        self, source: ModelSource, layout: LayoutSettings, world: World, dtype: torch.dtype, training: Training | None
+    ) -> None:
+        self.source, self.layout, self.dtype, self.training = source, layout, dtype, training
+        self.mesh = world.mesh(layout.tensor_model_parallel_size, layout.pipeline_model_parallel_size)
+        self.counters = Counters()
+        self._losses: list[float] = []
+
+    @abstractmethod
+    def _execute(self, work: Work) -> None:
+        """Run the micro-batches forward and, in training, backward."""
+
+    @abstractmethod
+    def _weights(self) -> Iterator[Piece]:
+        """This rank's weights as it computes with them. Over the whole job, the originals cover the model once."""
+
+    @property
+    def _min_micro_batches(self) -> int:
+        return 2 * self.mesh.pp.size - 1
+
+    def forward(self, samples: Sequence[S], needs: Needs = Needs()) -> Outputs[S]:
+        own: list[tuple[list[int], Outputs[S]]] = []
+
+        def keep(indices: list[int], outputs: Outputs[S]) -> Tensor:
+            own.append((indices, outputs))
+            return outputs.values
+
+        self._run(samples, needs, keep, train=False)
+        found = dict(
+            self._collect([each for ids, outputs in own for each in zip(ids, _by_sample(outputs), strict=True)])
+        )
+        columns = {name: [found[index][name] for index in range(len(samples))] for name in found[0]}
+        return Outputs(samples, **{name: torch.from_numpy(np.concatenate(each)) for name, each in columns.items()})
+
+    def evaluate(self, samples: Sequence[S], loss: Loss[S]) -> Metrics:
+        return self._run_loss(samples, loss, train=False)
+
+    def forward_backward(self, samples: Sequence[S], loss: Loss[S]) -> Metrics:
+        assert self.training, "this engine is frozen"
+        weight, balance = self.training.settings.router_aux_loss_coef * loss.scale, None
+        if weight and samples and self.source.spec.experts:
+            balance = LoadBalance(self.source.spec.experts, weight, self.mesh, self.routers_share_tokens)
+            self._run(samples, None, lambda _, outputs: outputs.values, train=False, balance=balance)
+            balance.settle()
+        metrics = self._run_loss(samples, loss, train=True, balance=balance)
+        if balance:
+            metrics |= {"loss": metrics["loss"] + weight * balance.loss, "router_aux_loss": balance.loss}
+        if samples:
+            self._losses.append(metrics["loss"])
+        return metrics
+
+    def step(self) -> Metrics:
+        assert self.training and self.optimizer, "this engine is frozen"
+        counters, clip = self.counters, self.training.clip
+        counters.updates += 1
+        lr = self.training.schedule.rate(counters.updates)
+        losses, self._losses = self._losses, []
+        if not losses:
+            return {"grad_norm": 0.0, "lr": lr, "skipped": 0.0}
+        norm = self.optimizer.reduce()
+        finite = math.isfinite(norm + sum(losses))
+        if finite:
+            self.optimizer.apply(lr, min(1.0, clip / (norm + 1e-6)) if clip and clip > 0 else 1.0, counters.applied)
+            counters.applied += 1
+        counters.skipped_in_a_row = 0 if finite else counters.skipped_in_a_row + 1
+        self.optimizer.zero_grads()
+        return {"grad_norm": norm, "lr": lr, "skipped": float(not finite)}
+
+    def state(self) -> list[Piece]:
+        if self.optimizer:
+            return [*self.optimizer.masters(), *self.optimizer.moment_pieces()]
+        return list(self._weights())
+
+    def restored(self) -> None:
+        if self.optimizer:
+            self.optimizer.publish()
+
+    def export_weights(self, master: bool = False) -> Iterator[tuple[str, Tensor]]:
+        pieces = self.optimizer.masters() if master and self.optimizer else self._weights()
+        return assemble(pieces, self.source.spec.trained_shapes(), self.mesh.world, self.mesh.device)
+
+    def import_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        assert not self.optimizer, "this engine is trained"
+        fill(self._weights(), weights)
+        self.counters.applied += 1
+
+    def _run_loss(
+        self, samples: Sequence[S], loss: Loss[S], train: bool, balance: LoadBalance | None = None
+    ) -> Metrics:
+        objective = Objective(loss, samples)
+        shares = []
+
+        def apply_loss(indices: list[int], outputs: Outputs[S]) -> Tensor:
+            total, share = objective(outputs)
+            shares.append(share)
+            return total
+
+        self._run(samples, loss.needs, apply_loss, train, balance)
+        return objective.metrics(self._collect([{name: x.item() for name, x in share.items()} for share in shares]))
+
+    def _collect(self, own: list[Any]) -> list[Any]:
+        """What the last stage of each replica found, on every rank."""
+        gathered = self.mesh.world.gather_objects(own if self.mesh.replica.is_last else [])
+        return [item for items in gathered for item in items]
+
+    def _run(
+        self,
+        samples: Sequence[S],
+        needs: Needs | None,
+        consume: Consume,
+        train: bool,
+        balance: LoadBalance | None = None,
+    ) -> None:
+        layout, mesh = self.layout, self.mesh
+        limits = Limits(
+            tokens=layout.token_budget(mesh.device),
+            units=layout.micro_batch_size if train else layout.forward_micro_batch_size or layout.micro_batch_size,
+            share=layout.share_prefixes,
+            min_micro_batches=self._min_micro_batches,
+        )
+        planned = plan(samples, limits, mesh.dp.size)
+        members = planned[mesh.dp.rank]
+        batches = [
+            pack([samples[i] for i in indices], limits.share, mesh.device, whole=bool(balance)) for indices in members
+        ]
+        most = max(map(len, planned))
+        with torch.set_grad_enabled(train):
+            self._execute(Work(batches, most, needs, lambda i, outputs: consume(members[i], outputs), train, balance))
+
+    def _dropout_seed(self, *place: int) -> int:
+        """Derived from the update and the pass within it, so that no random state has to be saved."""
+        assert self.training, "this engine is frozen"
+        return derive_seed(self.training.seed, self.counters.updates, len(self._losses), self.mesh.dp.rank, *place)
+
+
+def _by_sample(outputs: Outputs[Any]) -> list[dict[str, np.ndarray]]:
+    """Each sample's outputs. As arrays, since a pickled tensor would carry its whole micro-batch's storage."""
+    split = {name: outputs.split(tensor.cpu()) for name, tensor in outputs.tensors.items()}
+    return [{name: parts[index].numpy() for name, parts in split.items()} for index in range(len(outputs.samples))]
