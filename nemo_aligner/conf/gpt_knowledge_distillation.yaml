@@ -12,6 +12,9 @@ teacher:
   engine: ${model.engine}
   tensor_model_parallel_size: ${model.tensor_model_parallel_size}
   pipeline_model_parallel_size: ${model.pipeline_model_parallel_size}
+  virtual_pipeline_model_parallel_size: ${model.virtual_pipeline_model_parallel_size}
+  expert_model_parallel_size: ${model.expert_model_parallel_size}
+  transformer_engine: ${model.transformer_engine}
   sequence_parallel: ${model.sequence_parallel}
   micro_batch_tokens: ${model.micro_batch_tokens}
   micro_batch_size: ${model.micro_batch_size}

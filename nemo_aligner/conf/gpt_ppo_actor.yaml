@@ -16,6 +16,9 @@ critic:
   engine: ${model.engine}
   tensor_model_parallel_size: ${model.tensor_model_parallel_size}
   pipeline_model_parallel_size: ${model.pipeline_model_parallel_size}
+  virtual_pipeline_model_parallel_size: ${model.virtual_pipeline_model_parallel_size}
+  expert_model_parallel_size: ${model.expert_model_parallel_size}
+  transformer_engine: ${model.transformer_engine}
   sequence_parallel: ${model.sequence_parallel}
   micro_batch_tokens: ${model.micro_batch_tokens}
   micro_batch_size: ${model.micro_batch_size}
@@ -23,6 +26,8 @@ critic:
   share_prefixes: ${model.share_prefixes}
   global_batch_size: ${model.global_batch_size}
   activations_checkpoint_granularity: ${model.activations_checkpoint_granularity}
+  activations_checkpoint_method: ${model.activations_checkpoint_method}
+  activations_checkpoint_num_layers: ${model.activations_checkpoint_num_layers}
   optim:
     name: ${model.optim.name}
     lr: 1.0e-5

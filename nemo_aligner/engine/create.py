@@ -1,5 +1,6 @@
 """Choosing the engine and the precision that the settings ask for."""
 
+import warnings
 from collections.abc import Iterable
 
 import torch
@@ -9,8 +10,6 @@ from nemo_aligner.engine.settings import LayoutSettings
 from nemo_aligner.engine.torch_engine import TorchEngine
 from nemo_aligner.models.source import ModelSource
 from nemo_aligner.parallel.mesh import World
-
-_ENGINES = {"torch": TorchEngine}
 
 
 def create_engine(
@@ -22,7 +21,14 @@ def create_engine(
     peers: Iterable[Engine] = (),
 ) -> Engine:
     """If one of the `peers` holds the same model frozen under adapters, the new engine may share those weights."""
-    return _ENGINES[layout.engine](source, layout, world, dtype, training, peers)
+    if layout.engine == "torch":
+        return TorchEngine(source, layout, world, dtype, training, peers)
+    # megatron-core warns of each optional library that it lacks, and PyTorch of the old names that it calls.
+    warnings.filterwarnings("ignore", module=r"megatron\.")
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated", FutureWarning)
+    from nemo_aligner.engine.megatron.engine import MegatronEngine
+
+    return MegatronEngine(source, layout, world, dtype, training)
 
 
 def compute_dtype(precision: str | None, device: torch.device) -> torch.dtype:

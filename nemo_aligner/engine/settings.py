@@ -6,9 +6,13 @@ import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from nemo_aligner.config.settings import Rate, Settings
+from nemo_aligner.console import log
+from nemo_aligner.engine.megatron.limits import check_layout, check_training
 from nemo_aligner.errors import InputError
 from nemo_aligner.models.lora import PeftSettings
 from nemo_aligner.models.spec import ModelSpec
+
+_MEGATRON_TUNING = ("transformer_engine", "activations_checkpoint_method", "activations_checkpoint_num_layers")
 
 
 class ScheduleSettings(Settings):
@@ -41,12 +45,18 @@ class OptimizerSettings(Settings):
 class LayoutSettings(Settings):
     """Keys that change speed and memory, never the result."""
 
-    engine: Literal["torch"] = "torch"
-    """The engine that runs the model."""
+    engine: Literal["torch", "megatron"] = "torch"
+    """The engine that runs the model. `megatron` needs the extra of that name."""
     tensor_model_parallel_size: PositiveInt = 1
     """At most the model's number of key-value heads."""
     pipeline_model_parallel_size: PositiveInt = 1
     """At most the model's number of layers."""
+    virtual_pipeline_model_parallel_size: PositiveInt | None = None
+    """Megatron engine: runs of layers per stage. More than one interleaves the pipeline."""
+    expert_model_parallel_size: PositiveInt = 1
+    """Megatron engine: the ranks of a stage that divide a mixture's experts between them."""
+    transformer_engine: bool | None = None
+    """Megatron engine: false keeps to local layers. Otherwise bf16 runs use Transformer Engine where it is installed."""
     sequence_parallel: bool = False
     """Shard activations along the tokens between tensor-parallel regions."""
     micro_batch_tokens: PositiveInt | None = None
@@ -57,6 +67,11 @@ class LayoutSettings(Settings):
     """The same for passes without gradients. Unset: `micro_batch_size`."""
     share_prefixes: bool = True
     """Compute a prefix common to several samples once per micro-batch."""
+
+    @property
+    def chunks(self) -> int:
+        """Runs of layers on each pipeline stage."""
+        return self.virtual_pipeline_model_parallel_size or 1
 
     def token_budget(self, device: torch.device) -> int:
         return self.micro_batch_tokens or (8192 if device.type == "cuda" else 768)
@@ -73,6 +88,12 @@ class LayoutSettings(Settings):
                 f"{tp_key}={tp} x {pp_key}={pp} needs a multiple of {tp * pp} ranks, but the job has {ranks}. "
                 f"Use --devices {tp * pp}, or change the sizes"
             )
+        if self.engine == "megatron":
+            check_layout(self, spec, ranks, section)
+            return
+        for key in ("virtual_pipeline_model_parallel_size", "expert_model_parallel_size"):
+            if (size := getattr(self, key) or 1) > 1:
+                raise InputError(f"{section}.{key}={size} needs {section}.engine=megatron; set that, or leave it at 1")
 
 
 class EngineSettings(LayoutSettings):
@@ -80,6 +101,10 @@ class EngineSettings(LayoutSettings):
     """Samples, pairs or responses in one update."""
     activations_checkpoint_granularity: Literal["full", "selective"] | None = None
     """Recompute each layer (`full`) or its MLP (`selective`) in the backward pass."""
+    activations_checkpoint_method: Literal["uniform", "block"] | None = None
+    """Megatron engine, under `full`: recompute all layers in groups (`uniform`), or only each stage's first (`block`)."""
+    activations_checkpoint_num_layers: PositiveInt | None = None
+    """Megatron engine: the layers in such a group or block. Unset: 1."""
     hidden_dropout: Rate = 0.0
     """On the embedding and each residual branch. The rates in the model's own config are not used."""
     attention_dropout: Rate = 0.0
@@ -95,3 +120,9 @@ class EngineSettings(LayoutSettings):
         super().check(spec, ranks, section)
         if self.router_aux_loss_coef and not spec.experts:
             raise InputError(f"{section}.router_aux_loss_coef is set, but the model has no experts; leave it at 0")
+        if self.expert_model_parallel_size > 1 and not spec.experts and section == "model":
+            raise InputError("model.expert_model_parallel_size is set, but the model has no experts; leave it at 1")
+        if self.engine == "megatron":
+            check_training(self, spec, section)
+        elif section == "model" and (idle := [key for key in _MEGATRON_TUNING if getattr(self, key) is not None]):
+            log.warning("these keys have no effect unless model.engine=megatron: model.%s", ", model.".join(idle))

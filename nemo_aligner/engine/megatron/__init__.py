@@ -1,0 +1,1 @@
+"""The Megatron-Core engine. Only `limits` can be imported without the `megatron` extra."""

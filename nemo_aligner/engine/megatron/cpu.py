@@ -1,0 +1,79 @@
+"""What megatron-core needs in order to run without a GPU.
+
+It asks for CUDA by name in many places. Its modules, and only they, get a stand-in for `torch` that answers with the
+CPU, so the rest of the process keeps the real one.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from types import ModuleType
+from typing import Any
+
+import torch
+from megatron.core import optimizer
+from megatron.core.tensor_parallel import random
+
+from nemo_aligner.errors import InputError
+
+
+class _Stream:
+    """Also stands for an event. Work on a CPU is done when its call returns, so there is nothing to wait for."""
+
+    def wait_stream(self, stream: "_Stream") -> None: ...
+
+    def synchronize(self) -> None: ...
+
+    def record_event(self) -> "_Stream":
+        return self
+
+
+@functools.cache
+def patch() -> None:
+    if not optimizer.USING_PYTORCH_OPTIMIZER:
+        raise InputError(
+            "megatron-core uses Transformer Engine or Apex, which are installed here and need a GPU. "
+            "Run on a GPU, or use model.engine=torch"
+        )
+    stream = _Stream()
+    cuda = _altered(
+        torch.cuda,
+        current_device=lambda: "cpu",
+        synchronize=lambda: None,
+        Stream=lambda: stream,
+        current_stream=lambda: stream,
+        stream=nullcontext,
+        manual_seed=torch.manual_seed,
+        get_rng_state=torch.get_rng_state,
+    )
+    # The CPU's generator takes the GPU's part, which leaves none to be the host's.
+    stand_in = _altered(
+        torch,
+        cuda=cuda,
+        zeros=_on_cpu(torch.zeros),
+        tensor=_on_cpu(torch.tensor),
+        get_rng_state=lambda: torch.zeros(1),
+        set_rng_state=lambda state: None,
+    )
+    random._get_cuda_rng_state = lambda **_: torch.get_rng_state()
+    random._set_cuda_rng_state = lambda state, **_: torch.set_rng_state(state)
+    for name, module in list(sys.modules.items()):
+        if name.startswith("megatron.core.") and vars(module).get("torch") is torch:
+            vars(module)["torch"] = stand_in
+
+
+def pass_for_cuda(parameters: Iterable[torch.Tensor]) -> None:
+    """The distributed optimiser tells precisions apart by the names of CUDA's tensor types."""
+    for parameter in parameters:
+        vars(parameter)["type"] = functools.partial(str, parameter.type().replace("torch.", "torch.cuda."))
+
+
+def _altered(module: ModuleType, **changes: Any) -> ModuleType:
+    altered = ModuleType(module.__name__)
+    vars(altered).update(vars(module), **changes)
+    return altered
+
+
+def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    return lambda *arguments, **options: factory(*arguments, **options | {"device": "cpu"})

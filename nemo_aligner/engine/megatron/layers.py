@@ -1,0 +1,117 @@
+"""Megatron's transformer layer, with attention over our packed trees."""
+
+import copy
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch.nn.functional as F
+from megatron.core.models.gpt import gpt_layer_specs
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.tensor_parallel import get_cuda_rng_tracker
+from megatron.core.transformer.attention import SelfAttention
+from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from megatron.core.transformer.transformer_config import TransformerConfig
+from megatron.core.transformer.transformer_layer import TransformerLayer
+from torch import Tensor, nn
+
+from nemo_aligner.kernels.attention import TreeAttention
+from nemo_aligner.models.forward_pass import RouterHook
+from nemo_aligner.models.layers import Norm
+from nemo_aligner.models.rope import Rotation
+from nemo_aligner.models.weights import WeightFactory
+
+
+@dataclass(kw_only=True)
+class Tree(PackedSeqParams):
+    """One micro-batch. Megatron hands this argument to each layer unopened, and again when it recomputes one."""
+
+    rows: int
+    """Any further rows are fillers, which even out the tensor-parallel ranks' shares."""
+    attend: TreeAttention
+    rotate: Rotation | None
+    on_routing: RouterHook | None
+
+
+def block_spec(make: WeightFactory, layers: range, transformer_engine: bool) -> TransformerBlockSubmodules:
+    final_norm = gpt_layer_specs.TENorm if transformer_engine else _local_norm(make, "norm")
+    return TransformerBlockSubmodules([_layer_spec(make, layer, transformer_engine) for layer in layers], final_norm)
+
+
+def _layer_spec(make: WeightFactory, layer: int, transformer_engine: bool) -> ModuleSpec:
+    spec = make.spec
+    experts = spec.experts.count if spec.experts and spec.has_experts(layer) else None
+    if transformer_engine:
+        parts = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(
+            experts, qk_layernorm=spec.qk_norm
+        ).submodules
+    else:
+        parts = gpt_layer_specs.get_gpt_layer_local_spec(experts).submodules
+        parts.input_layernorm = _local_norm(make, f"layers.{layer}.attention_norm")
+        parts.pre_mlp_layernorm = _local_norm(make, f"layers.{layer}.mlp_norm")
+        for name in "qk" if spec.qk_norm else ():
+            norm = _local_norm(make, f"layers.{layer}.{name}_norm")
+            setattr(parts.self_attention.submodules, f"{name}_layernorm", norm)
+    attention = parts.self_attention
+    attention.module, attention.params["out_bias"] = _Attention, spec.out_bias
+    attention.submodules.core_attention = partial(_TreeCore, layer, spec.windows.get(layer))
+    return ModuleSpec(_Layer, submodules=parts)
+
+
+def _local_norm(make: WeightFactory, name: str) -> ModuleSpec:
+    return ModuleSpec(_LocalNorm, params={"make": make, "name": name})
+
+
+class _LocalNorm(Norm):
+    """Megatron's own local norm has neither sequence parallelism nor gains that are stored minus one."""
+
+    def __init__(self, make: WeightFactory, name: str, config: TransformerConfig, **_: Any) -> None:
+        super().__init__(make, name)
+        for parameter in self.parameters():
+            vars(parameter)["sequence_parallel"] = config.sequence_parallel
+
+
+class _Attention(SelfAttention):
+    """Megatron has one switch for the biases of attention and of the MLP, and Transformers has two."""
+
+    def __init__(self, config: TransformerConfig, out_bias: bool, **arguments: Any) -> None:
+        config = copy.copy(config)
+        config.add_bias_linear = out_bias
+        super().__init__(config, **arguments)
+
+
+class _TreeCore(nn.Module):
+    """It also rotates, because Megatron's RoPE takes a row's number for its position."""
+
+    def __init__(self, layer: int, window: int | None, config: TransformerConfig, **_: Any) -> None:
+        super().__init__()
+        self.layer, self.window, self.dropout = layer, window, config.attention_dropout
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: None, packed_seq_params: Tree, **_: Any) -> Tensor:
+        tree, fillers = packed_seq_params, len(q) - packed_seq_params.rows
+        q, k, v = (x.squeeze(1)[: tree.rows] for x in (q, k, v))
+        if tree.rotate:
+            q, k = tree.rotate(q), tree.rotate(k)
+        if self.training and self.dropout:
+            with get_cuda_rng_tracker().fork():
+                mixed = tree.attend(self.layer, q, k, v, self.dropout, self.window)
+        else:
+            mixed = tree.attend(self.layer, q, k, v, window=self.window)
+        mixed = mixed.flatten(1)
+        return (F.pad(mixed, (0, 0, 0, fillers)) if fillers else mixed)[:, None]
+
+
+class _Layer(TransformerLayer):
+    """Shows its router's probabilities to the load-balancing loss.
+
+    They are computed a second time here, because the router itself is not told which micro-batch it is working on.
+    """
+
+    def _forward_attention(self, *arguments: Any, packed_seq_params: Tree, **named: Any) -> tuple[Tensor, Any]:
+        hidden, context = super()._forward_attention(*arguments, packed_seq_params=packed_seq_params, **named)
+        if self.is_moe_layer and packed_seq_params.on_routing:
+            probabilities = self.mlp.router.gating(self.pre_mlp_layernorm(hidden)).squeeze(1).float().softmax(1)
+            packed_seq_params.on_routing(probabilities, probabilities.topk(self.config.moe_router_topk).indices)
+            hidden = hidden + 0 * probabilities.sum()  # so that the backward pass comes by for the hook's gradient
+        return hidden, context

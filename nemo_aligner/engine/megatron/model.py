@@ -1,0 +1,136 @@
+"""One chunk of Megatron's `GPTModel`, with our heads, whose parameters know where they sit in our whole tensors."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import tensor_parallel
+from megatron.core.models.gpt import GPTModel
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer.transformer_config import TransformerConfig
+from torch import Tensor, nn
+
+from nemo_aligner.batch.outputs import Needs, Outputs
+from nemo_aligner.batch.tree import MicroBatch
+from nemo_aligner.engine.megatron.layers import Tree, block_spec
+from nemo_aligner.kernels.attention import TreeAttention
+from nemo_aligner.kernels.head import VocabularyShard
+from nemo_aligner.models.forward_pass import RouterHook
+from nemo_aligner.models.heads import language_outputs
+from nemo_aligner.models.megatron_names import megatron_tensors, vocabulary_shard
+from nemo_aligner.models.rope import Rotation, frequencies
+from nemo_aligner.models.spec import ModelSpec
+from nemo_aligner.models.weights import WeightFactory
+from nemo_aligner.parallel.group import Group
+from nemo_aligner.parallel.mesh import Mesh
+from nemo_aligner.parallel.pieces import Part, Piece, pieces_of
+from nemo_aligner.parallel.region import TensorRegion
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a parameter sits in our whole tensors, and who else holds it."""
+
+    parts: tuple[Part, ...]
+    is_copy: bool
+    """Another tensor-parallel rank or another stage answers for it."""
+    replicas: Group
+    """The data-parallel ranks that hold it, and divide its optimiser state."""
+
+    def pieces(self, values: Tensor, start: int = 0) -> Iterator[Piece]:
+        """`values` are the parameter's flat elements from `start` on, or something laid out like them."""
+        return pieces_of(self.parts, values.detach().view(-1), start, self.is_copy)
+
+
+class Chunk(GPTModel):
+    """A run of layers, built with uninitialised weights. A pipeline stage has one or, interleaved, several."""
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        config: TransformerConfig,
+        mesh: Mesh,
+        groups: ProcessGroupCollection,
+        layers: range,
+        vp_stage: int | None,
+        transformer_engine: bool,
+    ) -> None:
+        with mesh.device:  # Megatron would leave routers and learned positions on the host
+            super().__init__(
+                config,
+                block_spec(WeightFactory(spec, mesh, config.params_dtype), layers, transformer_engine),
+                vocab_size=spec.vocab_size + -spec.vocab_size % mesh.tp.size,
+                max_sequence_length=spec.max_positions,
+                pre_process=layers.start == 0,
+                post_process=layers.stop == spec.layers,
+                share_embeddings_and_output_weights=spec.tied and not spec.scalars,
+                position_embedding_type="learned_absolute" if spec.rope is None else "none",
+                pg_collection=groups,
+                vp_stage=vp_stage,
+            )
+        self.to(config.params_dtype)
+        self.spec, self.mesh, self.layers = spec, mesh, layers
+        self.frequencies = None if spec.rope is None else frequencies(spec.rope, spec.head_dim).to(mesh.device)
+        if self.post_process and spec.scalars:
+            del self.output_layer
+            bias = "score.bias" in spec.shapes()
+            self.rm_head = nn.utils.skip_init(nn.Linear, spec.hidden_size, spec.scalars, bias, device=mesh.device)
+
+    def places(self, experts: Mesh) -> dict[nn.Parameter, Place]:
+        """Each parameter's place. Rows that pad the vocabulary belong to none of our tensors, and are zeroed here."""
+        whole, shards = megatron_tensors(self.spec), megatron_tensors(self.spec, self.mesh.tp)
+        places = {}
+        for local_name, parameter in self.named_parameters():
+            name = self._whole_model_name(local_name, experts.tp)
+            tied = name == "output_layer.weight" and self.share_embeddings_and_output_weights
+            name = "embedding.word_embeddings.weight" if tied else name
+            if ".experts." in name:
+                parameter.allreduce = False  # its replicas are the experts' own, even when no expert is elsewhere
+                stack, is_copy, replicas = whole[name], False, experts.dp
+            else:
+                stack, replicas = shards[name], self.mesh.dp
+                is_copy = tied or (stack == whole[name] and not self.mesh.tp.is_first)
+            assert parameter[: stack.shape[0]].shape == stack.shape, name
+            parameter.data[stack.shape[0] :] = 0
+            places[parameter] = Place(stack.parts, is_copy, replicas)
+        return places
+
+    def _whole_model_name(self, name: str, expert_ranks: Group) -> str:
+        """Megatron numbers a rank's layers and experts from 0, and its local layers hold their norms apart."""
+        name = re.sub(r"(?<=^decoder\.layers\.)\d+", lambda number: str(self.layers[int(number[0])]), name)
+        if self.spec.experts:
+            own = expert_ranks.share(self.spec.experts.count)
+            name = re.sub(r"(?<=local_experts\.)\d+", lambda number: str(own[int(number[0])]), name)
+        if ".pre_mlp_layernorm." in name and not self.spec.has_experts(int(name.split(".")[2])):
+            return name.replace("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_")
+        return name.replace("input_layernorm.", "self_attention.linear_qkv.layer_norm_")
+
+    def run(self, batch: MicroBatch, on_routing: RouterHook | None) -> Tensor:
+        """The next chunk's input or, from the last one, the final states. Both are `[rows, 1, hidden]`."""
+        rows, dtype = len(batch.tokens), self.config.params_dtype
+        rotate = None if self.frequencies is None else Rotation(batch.positions, self.frequencies, dtype)
+        tree = Tree(rows=rows, attend=TreeAttention(batch.segments), rotate=rotate, on_routing=on_routing)
+        fillers = -rows % self.mesh.tp.size if self.config.sequence_parallel else 0
+        tokens, positions = (F.pad(ids, (0, fillers))[None] for ids in (batch.tokens, batch.positions))
+        return self(tokens, positions, attention_mask=None, packed_seq_params=tree)
+
+    def _postprocess(self, hidden_states: Tensor, **_: Any) -> Tensor:
+        """Megatron's head would compute every row's logits, and count the vocabulary's padding among them."""
+        return hidden_states
+
+    def head(self, hidden: Tensor, batch: MicroBatch, needs: Needs) -> Outputs[Any]:
+        hidden, sharded = hidden.squeeze(1), self.config.sequence_parallel
+        if self.spec.scalars:
+            if sharded:
+                gather = tensor_parallel.gather_from_sequence_parallel_region
+                hidden = gather(hidden, tensor_parallel_output_grad=False, group=self.tp_group)
+            return Outputs(batch.samples, self.rm_head(hidden.index_select(0, batch.sources).float()))
+        hidden = TensorRegion(self.mesh.tp, len(batch.tokens), sharded).enter(hidden).index_select(0, batch.sources)
+        tied, rows = self.share_embeddings_and_output_weights, vocabulary_shard(self.spec, self.mesh.tp)
+        weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
+        sink = weight.main_grad[: len(rows)] if torch.is_grad_enabled() else None
+        shard = VocabularyShard(weight.detach()[: len(rows)], rows.start, self.mesh.tp, sink)
+        return language_outputs(hidden, shard, batch, needs)

@@ -1,0 +1,113 @@
+"""Megatron's data-parallel buffers and distributed optimiser, seen as pieces of our whole tensors."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import torch
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from torch import Tensor, nn
+
+from nemo_aligner.engine.megatron.model import Chunk, Place
+from nemo_aligner.engine.optimizer import as_moment, moment_names
+from nemo_aligner.engine.settings import OptimizerSettings
+from nemo_aligner.parallel.pieces import Piece
+
+
+@dataclass(frozen=True)
+class _Shard:
+    """The run of a parameter's flat elements that this rank optimises."""
+
+    place: Place
+    start: int
+    master: Tensor
+    state: dict[str, Tensor]
+    """The inner optimiser's."""
+
+    def pieces(self, like_master: Tensor) -> Iterator[Piece]:
+        return self.place.pieces(like_master, self.start)
+
+
+class MegatronOptimizer:
+    """Ranks reduce their gradients in `reduce` alone, so an update may have several passes of any lengths."""
+
+    @torch.no_grad()
+    def __init__(self, chunks: Sequence[Chunk], places: Mapping[nn.Parameter, Place], settings: OptimizerSettings):
+        self.settings, self.mesh, config = settings, chunks[0].mesh, chunks[0].config
+        self.groups = copy.copy(chunks[0].pg_collection)
+        self.groups.embd = self.mesh.ends.handle
+        buffers = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
+        with torch.enable_grad():
+            self.chunks = [DistributedDataParallel(config, buffers, each, pg_collection=self.groups) for each in chunks]
+        adam = OptimizerConfig(
+            lr=settings.lr,
+            adam_beta1=settings.betas[0],
+            adam_beta2=settings.betas[1],
+            adam_eps=settings.eps,
+            bf16=config.bf16,
+            params_dtype=config.params_dtype,
+            use_distributed_optimizer=True,
+        )
+        self.whole = get_megatron_optimizer(adam, self.chunks, use_gloo_process_groups=False, pg_collection=self.groups)
+        self.parts = [part for part in self.whole.chained_optimizers if not part.is_stub_optimizer]  # dense, experts
+        self.shards = [shard for part in self.parts for shard in self._adopt(part, places)]
+
+    def _adopt(self, part: Any, places: Mapping[nn.Parameter, Place]) -> Iterator[_Shard]:
+        if self.settings.name == "sgd":  # Megatron only builds Adam, for the sake of its own checkpoints
+            part.optimizer = torch.optim.SGD(part.optimizer.param_groups)
+        elif isinstance(part.optimizer, torch.optim.AdamW):
+            for group in part.optimizer.param_groups:
+                group["fused"] = True
+        parameters = chain(*part.model_fp32_groups, *part.model_float16_groups)
+        masters = chain(*part.shard_fp32_groups, *part.shard_fp32_from_float16_groups)
+        for parameter, master in zip(parameters, masters, strict=True):
+            state = part.optimizer.state[master]
+            state |= {name: torch.zeros_like(master) for name in moment_names(self.settings)}
+            start = part._get_model_param_range_map(parameter)["param"].start
+            yield _Shard(places[parameter], start, master, state)
+
+    def reduce(self) -> float:
+        """The norm is summed by rows, in fp64: Megatron's one fp32 sum is off in the fourth digit on a CPU."""
+        finalize_model_grads(self.chunks, pg_collection=self.groups)
+        self.whole.prepare_grads()
+        squares = torch.zeros((), dtype=torch.float64, device=self.mesh.device)
+        for shard in self.shards:
+            assert shard.master.grad is not None
+            for piece in () if shard.place.is_copy else shard.pieces(shard.master.grad):
+                squares += torch.linalg.vector_norm(piece.data, dim=-1).double().square().sum()
+        return self.mesh.world.sum_(squares).sqrt().item()
+
+    @torch.no_grad()
+    def apply(self, lr: float, grad_scale: float, earlier_updates: int) -> None:
+        # PyTorch's AdamW counts its steps by tensor, and the fused ones of Transformer Engine and Apex by group.
+        for shard in self.shards:
+            assert shard.master.grad is not None
+            shard.state["step"] = shard.master.new_full((), earlier_updates)
+            if grad_scale != 1:
+                shard.master.grad.mul_(grad_scale)
+        for group in chain(*(part.optimizer.param_groups for part in self.parts)):
+            group.update(lr=lr, weight_decay=self.settings.weight_decay * group["wd_mult"], step=earlier_updates)
+        self.whole.step_with_ready_grads()
+
+    def zero_grads(self) -> None:
+        for chunk in self.chunks:
+            chunk.zero_grad_buffer()
+
+    @torch.no_grad()
+    def publish(self) -> None:
+        for part in self.parts:
+            part._copy_main_params_to_model_params()
+        for chunk in self.chunks:
+            chunk.start_param_sync(force_sync=True)
+
+    def masters(self) -> Iterator[Piece]:
+        for shard in self.shards:
+            yield from shard.pieces(shard.master)
+
+    def moment_pieces(self) -> Iterator[Piece]:
+        for shard in self.shards:
+            for name in moment_names(self.settings):
+                yield from as_moment(shard.pieces(shard.state[name]), name)
