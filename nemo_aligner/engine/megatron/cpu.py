@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from megatron.core import optimizer
 from megatron.core.tensor_parallel import random
+from megatron.core.transformer.moe import token_dispatcher
 
 from nemo_aligner.errors import InputError
 
@@ -58,6 +59,7 @@ def patch() -> None:
     )
     random._get_cuda_rng_state = lambda **_: torch.get_rng_state()
     random._set_cuda_rng_state = lambda state, **_: torch.set_rng_state(state)
+    token_dispatcher.maybe_move_tensor_to_cpu = _as_from_gpu
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.core.") and vars(module).get("torch") is torch:
             vars(module)["torch"] = stand_in
@@ -77,3 +79,8 @@ def _altered(module: ModuleType, **changes: Any) -> ModuleType:
 
 def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     return lambda *arguments, **options: factory(*arguments, **options | {"device": "cpu"})
+
+
+def _as_from_gpu(value: Any, as_numpy: bool = False, **_: Any) -> Any:
+    """The experts' token counts, which Megatron only turns into plain numbers when they come from a GPU."""
+    return value.numpy() if as_numpy and torch.is_tensor(value) else value

@@ -103,12 +103,17 @@ class _TreeCore(nn.Module):
 
 
 class _Layer(TransformerLayer):
-    """Shows its router's probabilities to the load-balancing loss.
-
-    They are computed a second time here, because the router itself is not told which micro-batch it is working on.
-    """
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        if self.recompute_mlp and self.config.add_bias_linear:
+            # The MLP returns its bias. A parameter that leaves a checkpoint as it is sends the backward pass in circles.
+            self.mlp.register_forward_hook(lambda _, inputs, outputs: (outputs[0], outputs[1].clone()))
 
     def _forward_attention(self, *arguments: Any, packed_seq_params: Tree, **named: Any) -> tuple[Tensor, Any]:
+        """Also shows the router's probabilities to the load-balancing loss.
+
+        They are computed a second time here, because the router is not told which micro-batch it is working on.
+        """
         hidden, context = super()._forward_attention(*arguments, packed_seq_params=packed_seq_params, **named)
         if self.is_moe_layer and packed_seq_params.on_routing:
             probabilities = self.mlp.router.gating(self.pre_mlp_layernorm(hidden)).squeeze(1).float().softmax(1)
