@@ -23,6 +23,14 @@ EVERY_FAMILY = FAMILIES | {"llama": {"rope_parameters": LLAMA3, "attention_bias"
 STOP_AFTER_A_STEP = {"exp_manager.max_time_per_run": "00:00:00:00"}
 
 
+@pytest.fixture(scope="module", autouse=True)
+def no_process_group_is_left():
+    """The engine starts one for this process, which the libraries that later tests call would notice."""
+    yield
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+
+
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     return {
@@ -149,6 +157,12 @@ def test_refusals_name_the_key_and_the_fix(models, family, ranks, keys, message)
     spec = ModelSource.open(ModelFiles(str(models[family]))).spec
     with pytest.raises(InputError, match=message):
         EngineSettings(**{"engine": "megatron"} | keys).check(spec, ranks)
+
+
+def test_a_single_normalised_expert_is_refused(tmp_path):
+    model = tiny.make_model(tmp_path, "mixtral", num_hidden_layers=1, num_experts_per_tok=1)
+    with pytest.raises(InputError, match=r"num_experts_per_tok=1.*model.engine=torch"):
+        runs.train("sft", model, tmp_path / "run", MEGATRON)
 
 
 @pytest.mark.parametrize("installed", [None, "0.19.0"])

@@ -4,13 +4,13 @@ Importing megatron-core takes longer than a run, so one set of ranks makes all t
 """
 
 import functools
-import os
 from dataclasses import dataclass, field
 
 import pytest
 import torch
 
 from nemo_aligner.parallel.launch import launch
+from nemo_aligner.training import trainer
 from tests import runs, tiny
 from tests.runs import SGD, layout
 from tests.test_layouts import OWN_KEYS
@@ -52,6 +52,7 @@ class Case:
             self.algorithm, {}
         )
         rows, val = runs.ROWS[self.algorithm](self.rows), runs.ROWS[self.algorithm](5, seed=1)
+        val = None if self.keys is ADAM else val  # a run that stops also validates, and one that goes on does not
         keys = SGD, OWN_KEYS.get(self.algorithm, {}), self.keys, *overrides
         return runs.train(self.algorithm, models[self.family], out, *keys, rows=rows, val=val, **others).out
 
@@ -91,11 +92,15 @@ CASES = {
     "rm-ep2-tp2-dp2": Case("rm", layout(2, 1, 2, **EXPERTS), "qwen3_moe", ADAM),
 }
 
+BF16 = {
+    "sft-bf16": Case("sft", layout(2, 2, **SEQUENCE) | {"trainer.precision": "bf16-mixed"}, "gpt2"),
+    "rm-bf16": Case("rm", layout(2, 1, 2, **EXPERTS) | {"trainer.precision": "bf16-mixed"}, "mixtral", ADAM, rows=24),
+}
+
 
 def run_cases(models, folder, world):
-    """Each trainer finds itself in a launcher's job, and joins it."""
-    os.environ.update(RANK=str(world.group.rank), WORLD_SIZE=str(world.group.size), LOCAL_RANK=str(world.group.rank))
-    for name, case in CASES.items():
+    trainer.launch = lambda work, *_, **__: work(world)  # each trainer runs on these ranks, and starts none
+    for name, case in (CASES | BF16).items():
         if case.layout["trainer.devices"] == world.group.size:
             if case.first_step:
                 case.run(models, folder / name, MEGATRON, case.first_step, STOP_AFTER_A_STEP)
@@ -125,7 +130,7 @@ def finished(models, tmp_path_factory):
         return folder
 
     def folder_of(name):
-        if isinstance(outcome := attempt(CASES[name].layout["trainer.devices"]), Exception):
+        if isinstance(outcome := attempt((CASES | BF16)[name].layout["trainer.devices"]), Exception):
             raise outcome
         return outcome / name
 
@@ -137,6 +142,15 @@ def finished(models, tmp_path_factory):
 def test_the_run_equals_the_pytorch_engines(models, finished, tmp_path, name):
     runs.assert_same_run(finished(name), CASES[name].run(models, tmp_path))
     assert max(runs.series(finished(name), "rollout/logprob_gap"), default=0) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", BF16)
+def test_bf16_follows_fp32(models, finished, tmp_path, name):
+    exact = BF16[name].run(models, tmp_path)
+    for metric in ("train/loss", "train/grad_norm"):
+        ours, theirs = runs.series(finished(name), metric), runs.series(exact, metric)
+        assert ours == pytest.approx(theirs, rel=0.1) and ours != pytest.approx(theirs, rel=1e-5)
 
 
 @pytest.mark.slow

@@ -106,7 +106,7 @@ class MegatronEngine(PackedEngine):
         """Set Megatron's random streams, and leave the process's own as it was."""
         device, ranks = self.mesh.device, {"tp_rank": self.mesh.tp.rank, "ep_rank": self.experts.tp.rank}
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            tensor_parallel.model_parallel_cuda_manual_seed(seed % 2**62, **ranks, etp_rank=0)
+            tensor_parallel.model_parallel_cuda_manual_seed(seed, **ranks, etp_rank=0)
             yield
 
 

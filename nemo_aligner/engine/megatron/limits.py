@@ -36,6 +36,11 @@ def check_layout(layout: "LayoutSettings", spec: ModelSpec, ranks: int, section:
             f"use at most {spec.layers // pp}"
         )
 
+    if spec.experts and spec.experts.per_token == 1 and spec.experts.normalise:
+        raise InputError(
+            f"{section}.engine=megatron cannot route each token to one expert whose probability is normalised to 1 "
+            f"(num_experts_per_tok=1); use {section}.engine=torch"
+        )
     # A model without experts ignores the key, since a dense reward model follows the layout of a policy that has them.
     ep, key = layout.expert_model_parallel_size, f"{section}.expert_model_parallel_size"
     if spec.experts and spec.experts.count % ep:
