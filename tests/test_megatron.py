@@ -42,7 +42,7 @@ def models(tmp_path_factory):
 @pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_logprobs_of_a_branching_tree_match_transformers(models, family):
     stem, other = list(range(30, 50)), list(range(100, 125))
-    rows = [stem + other, other[:4], stem + [7], stem[:3] + other, stem]
+    rows = [stem + other, other[:4], [*stem, 7], stem[:3] + other, stem]
     engine = runs.open_engine(models[family], engine="megatron")
     assert all(type(chunk).__base__.__module__ == "megatron.core.models.gpt.gpt_model" for chunk in engine.chunks)
     outputs = engine.forward([runs.sample(row) for row in rows])

@@ -52,7 +52,7 @@ class Case:
             self.algorithm, {}
         )
         rows, val = runs.ROWS[self.algorithm](self.rows), runs.ROWS[self.algorithm](5, seed=1)
-        val = None if self.keys is ADAM else val  # a run that stops also validates, and one that goes on does not
+        val = None if self.keys == ADAM else val  # a run that stops also validates, and one that goes on does not
         keys = SGD, OWN_KEYS.get(self.algorithm, {}), self.keys, *overrides
         return runs.train(self.algorithm, models[self.family], out, *keys, rows=rows, val=val, **others).out
 

@@ -62,7 +62,7 @@ class Work:
 class PackedEngine(Engine):
     """A subclass holds the weights, and runs this rank's micro-batches through them."""
 
-    optimizer: Optimizer | None
+    optimizer: Optimizer | None = None
     routers_share_tokens = False
     """Whether tensor-parallel ranks each route a run of a micro-batch's tokens, rather than all of them."""
 

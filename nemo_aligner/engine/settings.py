@@ -56,7 +56,7 @@ class LayoutSettings(Settings):
     expert_model_parallel_size: PositiveInt = 1
     """Megatron engine: the ranks of a stage that divide a mixture's experts between them."""
     transformer_engine: bool | None = None
-    """Megatron engine: false keeps to local layers. Otherwise bf16 runs use Transformer Engine where it is installed."""
+    """Megatron engine: false keeps to local layers. Otherwise bf16 runs use Transformer Engine, if installed."""
     sequence_parallel: bool = False
     """Shard activations along the tokens between tensor-parallel regions."""
     micro_batch_tokens: PositiveInt | None = None
@@ -102,7 +102,7 @@ class EngineSettings(LayoutSettings):
     activations_checkpoint_granularity: Literal["full", "selective"] | None = None
     """Recompute each layer (`full`) or its MLP (`selective`) in the backward pass."""
     activations_checkpoint_method: Literal["uniform", "block"] | None = None
-    """Megatron engine, under `full`: recompute all layers in groups (`uniform`), or only each stage's first (`block`)."""
+    """Megatron engine, under `full`: recompute all layers in groups (`uniform`), or a stage's first (`block`)."""
     activations_checkpoint_num_layers: PositiveInt | None = None
     """Megatron engine: the layers in such a group or block. Unset: 1."""
     hidden_dropout: Rate = 0.0

@@ -32,7 +32,8 @@ class TorchEngine(PackedEngine):
     ) -> None:
         super().__init__(source, layout, world, dtype, training)
         self.model = Decoder(source.spec, self.mesh, dtype, self._lender(peers))
-        self.optimizer = training and ShardedOptimizer(self.model, training.settings.optim, layout.sequence_parallel)
+        if training:
+            self.optimizer = ShardedOptimizer(self.model, training.settings.optim, layout.sequence_parallel)
         frozen = self.model.pieces(weight for weight in self.model.weights() if weight.sink is None)
         source.load([*frozen, *(self.optimizer.masters() if self.optimizer else ())])
         self.restored()

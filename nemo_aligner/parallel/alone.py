@@ -13,12 +13,12 @@ from nemo_aligner.parallel.group import Group
 
 
 def lone_handle(world: Group, device: torch.device) -> Any:
-    """Collective. A process that is a job by itself starts `torch.distributed` for this, and keeps it for later jobs."""
+    """Collective. A job of one process starts `torch.distributed` for this, and keeps it for later jobs."""
     if world.size > 1:
         return dist.new_subgroups(group_size=1)[0]
     if not dist.is_initialized():
-        loopback = [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]
-        with mock.patch.dict(os.environ, {"GLOO_SOCKET_IFNAME": name for name in loopback}):  # gloo listens even so
+        loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "")
+        with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME=loopback):  # gloo listens even without peers
             backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())

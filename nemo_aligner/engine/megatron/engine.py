@@ -10,7 +10,7 @@ from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from megatron.core.transformer.moe import moe_utils
-from torch import Tensor
+from torch import Tensor, nn
 
 from nemo_aligner.batch.sample import Sample, ints
 from nemo_aligner.batch.tree import pack
@@ -19,7 +19,7 @@ from nemo_aligner.engine.megatron import cpu
 from nemo_aligner.engine.megatron.config import transformer_config
 from nemo_aligner.engine.megatron.groups import process_groups
 from nemo_aligner.engine.megatron.limits import chunk_layers
-from nemo_aligner.engine.megatron.model import Chunk
+from nemo_aligner.engine.megatron.model import Chunk, Place
 from nemo_aligner.engine.megatron.optimizer import MegatronOptimizer
 from nemo_aligner.engine.packed import PackedEngine, Work
 from nemo_aligner.engine.settings import LayoutSettings
@@ -40,7 +40,7 @@ class MegatronEngine(PackedEngine):
         _prepare_library(on_gpu)
         self.experts = world.mesh(layout.expert_model_parallel_size if spec.experts else 1, mesh.pp.size)
         self.groups = process_groups(mesh, self.experts)
-        self.config = transformer_config(spec, layout, training and training.settings, dtype, mesh.device)
+        self.config = transformer_config(spec, layout, training.settings if training else None, dtype, mesh.device)
         # In fp32, Transformer Engine would multiply in TF32.
         fused = on_gpu and gpt_layer_specs.HAVE_TE and self.config.bf16 and layout.transformer_engine is not False
         own = chunk_layers(spec, layout)[mesh.pp.rank :: mesh.pp.size]
@@ -49,12 +49,13 @@ class MegatronEngine(PackedEngine):
                 Chunk(spec, self.config, mesh, self.groups, layers, index if len(own) > 1 else None, fused)
                 for index, layers in enumerate(own)
             ]
-        self.places = {}
+        self.places: dict[nn.Parameter, Place] = {}
         for chunk in self.chunks:
             self.places |= chunk.requires_grad_(bool(training)).places(self.experts)
         if not on_gpu:
             cpu.pass_for_cuda(self.places)
-        self.optimizer = training and MegatronOptimizer(self.chunks, self.places, training.settings.optim)
+        if training:
+            self.optimizer = MegatronOptimizer(self.chunks, self.places, training.settings.optim)
         source.load(self.optimizer.masters() if self.optimizer else self._weights())
         self.restored()
 

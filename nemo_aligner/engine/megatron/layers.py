@@ -106,7 +106,7 @@ class _Layer(TransformerLayer):
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
         if self.recompute_mlp and self.config.add_bias_linear:
-            # The MLP returns its bias. A parameter that leaves a checkpoint as it is sends the backward pass in circles.
+            # The MLP returns its bias. A parameter that a checkpoint returns sends the backward pass in circles.
             self.mlp.register_forward_hook(lambda _, inputs, outputs: (outputs[0], outputs[1].clone()))
 
     def _forward_attention(self, *arguments: Any, packed_seq_params: Tree, **named: Any) -> tuple[Tensor, Any]:
