@@ -93,15 +93,15 @@ CASES = {
 }
 
 BF16 = {
-    "sft-bf16": Case("sft", layout(2, 2, **SEQUENCE) | {"trainer.precision": "bf16-mixed"}, "gpt2"),
-    "rm-bf16": Case("rm", layout(2, 1, 2, **EXPERTS) | {"trainer.precision": "bf16-mixed"}, "mixtral", ADAM, rows=24),
+    "sft-bf16": Case("sft", layout(tp=2, **SEQUENCE) | {"trainer.precision": "bf16-mixed"}, "gpt2"),
+    "rm-bf16": Case("rm", layout(dp=2, **EXPERTS) | {"trainer.precision": "bf16-mixed"}, "mixtral", ADAM, rows=24),
 }
 
 
-def run_cases(models, folder, world):
+def run_cases(models, folder, names, world):
     trainer.launch = lambda work, *_, **__: work(world)  # each trainer runs on these ranks, and starts none
     for name, case in (CASES | BF16).items():
-        if case.layout["trainer.devices"] == world.group.size:
+        if name in names and case.layout["trainer.devices"] == world.group.size:
             if case.first_step:
                 case.run(models, folder / name, MEGATRON, case.first_step, STOP_AFTER_A_STEP)
                 assert not (folder / name / "checkpoints/step_00000002").exists()
@@ -117,14 +117,16 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def finished(models, tmp_path_factory):
-    """The folder of all runs on some number of ranks, or why they failed."""
+def finished(models, tmp_path_factory, request):
+    """A case's run folder. Only the cases that the selected tests name are run."""
+    ours = [item for item in request.session.items if item.path == request.path and "finished" in item.fixturenames]
+    names = {value for item in ours for value in item.callspec.params.values()}
 
     @functools.cache
     def attempt(ranks):
         folder = tmp_path_factory.mktemp("ranks")
         try:
-            launch(functools.partial(run_cases, models, folder), ranks)
+            launch(functools.partial(run_cases, models, folder, names), ranks)
         except Exception as error:
             return error
         return folder
@@ -154,8 +156,9 @@ def test_bf16_follows_fp32(models, finished, tmp_path, name):
 
 
 @pytest.mark.slow
-def test_ppo_resumes_exactly(finished):
-    runs.assert_same_run(finished("resumed-ppo"), finished("uninterrupted-ppo"), exact=True)
+@pytest.mark.parametrize(("resumed", "whole"), [("resumed-ppo", "uninterrupted-ppo")])
+def test_a_pipeline_resumes_exactly(finished, resumed, whole):
+    runs.assert_same_run(finished(resumed), finished(whole), exact=True)
 
 
 def held_elements(model, layouts, world):
