@@ -1,6 +1,7 @@
 """The Megatron-Core engine in one process: each family against Transformers, checkpoints, and what it refuses."""
 
 import subprocess
+from dataclasses import replace
 from importlib import metadata
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from nemo_aligner import InputError, generate, score
+from nemo_aligner.engine.create import create_engine
 from nemo_aligner.engine.settings import EngineSettings
 from nemo_aligner.losses.language import NextTokenLoss
 from nemo_aligner.models.hub import ModelFiles
@@ -121,6 +123,14 @@ def test_scoring_and_generation(llama, reward_model):
     greedy["model.inference.length_params.max_length"] = 8
     ours, theirs = (generate(llama, [[5, 9]], overrides=greedy | keys)[0]["token_ids"] for keys in (MEGATRON, {}))
     assert ours == theirs
+
+
+def test_a_reward_head_keeps_its_bias(reward_model):
+    plain, samples = runs.open_engine(reward_model), [runs.sample(range(9))]
+    spec, bias = replace(plain.source.spec, scalar_bias=True), {"score.bias": torch.tensor([0.7])}
+    source, settings = replace(plain.source, spec=spec, added=bias), EngineSettings(engine="megatron")
+    biased = create_engine(source, settings, World(runs.CPU), torch.float32)
+    torch.testing.assert_close(biased.forward(samples).values, plain.forward(samples).values + 0.7)
 
 
 def test_the_cpu_patches_stay_inside_megatron(llama):

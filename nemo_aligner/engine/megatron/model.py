@@ -76,8 +76,9 @@ class Chunk(GPTModel):
         self.frequencies = None if spec.rope is None else frequencies(spec.rope, spec.head_dim).to(mesh.device)
         if self.post_process and spec.scalars:
             del self.output_layer
-            bias = "score.bias" in spec.shapes()
-            self.rm_head = nn.utils.skip_init(nn.Linear, spec.hidden_size, spec.scalars, bias, device=mesh.device)
+            self.rm_head = nn.utils.skip_init(
+                nn.Linear, spec.hidden_size, spec.scalars, spec.scalar_bias, device=mesh.device
+            )
 
     def places(self, experts: Mesh) -> dict[nn.Parameter, Place]:
         """Each parameter's place. Rows that pad the vocabulary belong to none of our tensors, and are zeroed here."""
