@@ -15,7 +15,7 @@ from nemo_aligner.models.decoder import Decoder
 from nemo_aligner.models.forward_pass import Dropout, Pass
 from nemo_aligner.models.source import ModelSource
 from nemo_aligner.parallel.mesh import World
-from nemo_aligner.parallel.pieces import Piece
+from nemo_aligner.parallel.pieces import Piece, assemble
 from nemo_aligner.parallel.pipeline import run_forward, run_one_forward_one_backward
 from nemo_aligner.parallel.region import TensorRegion
 
@@ -46,6 +46,12 @@ class TorchEngine(PackedEngine):
 
     def shared_decoder(self) -> Decoder:
         return self.model
+
+    def export_weights(self, master: bool = False) -> Iterator[tuple[str, Tensor]]:
+        if master:
+            return super().export_weights(master)
+        shapes = self.source.spec.trained_shapes()  # each replica is whole, so none need talk to another
+        return assemble(self.model.pieces(), shapes, self.mesh.replica, self.mesh.device)
 
     def _weights(self) -> Iterator[Piece]:
         return (replace(piece, is_copy=piece.is_copy or not self.mesh.dp.is_first) for piece in self.model.pieces())

@@ -83,5 +83,5 @@ def _check_installed(section: str) -> None:
         found = f"{version} is installed" if version else "it is not installed"
         raise InputError(
             f"{section}.engine=megatron needs megatron-core {_SERIES}x, but {found}. "
-            "Run: pip install 'nemo_aligner[megatron]'"
+            "In the project's folder, run: pip install '.[megatron]'"
         )

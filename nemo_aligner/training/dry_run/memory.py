@@ -178,9 +178,9 @@ def _kept_and_recomputed(
         return sum(map(batch.layer, layers)), 0
     if layout.activations_checkpoint_granularity == "selective":
         return sum(batch.attention(layer) + batch.residual for layer in layers), max(map(batch.mlp, layers))
-    keys = {name: value for name, value in layout if layout.engine != "torch"}
-    count, largest = keys.get("activations_checkpoint_num_layers") or 1, max(map(batch.layer, layers))
-    if keys.get("activations_checkpoint_method") == "block":
+    in_groups = layout.engine == "megatron"
+    count, largest = (in_groups and layout.activations_checkpoint_num_layers) or 1, max(map(batch.layer, layers))
+    if in_groups and layout.activations_checkpoint_method == "block":
         recomputed = min(count * chunks, len(layers))
         return recomputed * batch.residual + sum(map(batch.layer, layers[recomputed:])), largest
     return len(layers) // count * batch.residual, count * largest

@@ -33,11 +33,8 @@ class Split:
 
     @classmethod
     def of(cls, layout: LayoutSettings, ranks: int) -> "Split":
-        keys = dict(layout)
-        chunks = keys.get("virtual_pipeline_model_parallel_size") or 1
-        ep = keys.get("expert_model_parallel_size")
         tp, pp = layout.tensor_model_parallel_size, layout.pipeline_model_parallel_size
-        return cls(ranks, tp, pp, chunks, None if layout.engine == "torch" else ep)
+        return cls(ranks, tp, pp, layout.chunks, None if layout.engine == "torch" else layout.expert_model_parallel_size)
 
     @property
     def dp(self) -> int:
