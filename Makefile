@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-slow test-gpu lint docs benchmark benchmark-server
+.PHONY: demo test test-slow test-cluster test-image test-gpu lint docs benchmark benchmark-server
 
 demo: $(VENV)/.core
 	$(BIN)/nemo-aligner demo
@@ -13,6 +13,12 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m slow
+
+test-cluster: $(VENV)/.dev
+	$(BIN)/python -m pytest -m cluster
+
+test-image: $(VENV)/.dev
+	$(BIN)/python -m pytest -m image
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/python -m pytest -m gpu
