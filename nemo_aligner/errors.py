@@ -5,6 +5,8 @@ class AlignerError(Exception):
     """A run cannot go on, for a reason that the message gives in full."""
 
     exit_status = 1
+    is_echo = False
+    """The first rank of a launcher's job has the same error, and reports it."""
 
 
 class InputError(AlignerError):

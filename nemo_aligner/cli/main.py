@@ -31,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _fail("interrupted; nothing was saved after the last checkpoint, if there was one", 130)
     except AlignerError as error:
-        status = _fail(str(error), error.exit_status)
+        status = _fail(str(error), error.exit_status, error.is_echo)
         if isinstance(error, Stuck) and any(not thread.daemon for thread in set(threading.enumerate()) - threads):
             sys.stdout.flush()
             os._exit(status)  # Python would wait for them
@@ -77,11 +77,9 @@ def _run(options: argparse.Namespace) -> None:
         return
     result = trainer.fit()
     if is_first_process():
-        model = result.model and str(result.model)
-        print(
-            json.dumps({"out": str(result.out), "model": model, "step": result.step, **_headline(result.metrics)}),
-            flush=True,
-        )
+        line = {"out": str(result.out), "model": result.model and str(result.model), "step": result.step}
+        stopped = {"stopped": result.stopped} if result.stopped else {}
+        print(json.dumps(line | stopped | _headline(result.metrics)), flush=True)
 
 
 def tool(path: str) -> Any:
@@ -94,8 +92,9 @@ def _headline(metrics: dict[str, float]) -> dict[str, float]:
     return {name: metrics[name] for name in names if name in metrics}
 
 
-def _fail(message: str, status: int) -> int:
+def _fail(message: str, status: int, is_echo: bool = False) -> int:
     if not is_first_process() and status != 130:
         time.sleep(_REPORT_GRACE_SECONDS)
-    print(f"error: {message}", file=sys.stderr, flush=True)
+    if not is_echo:
+        print(f"error: {message}", file=sys.stderr, flush=True)
     return status
