@@ -89,7 +89,7 @@ class DPO(OfflineAlgorithm[DPOSettings]):
 
     def look_ahead(self, batches: Iterable[Items], saved: Mapping[str, Tensor]) -> None:
         self.reference = ReferenceLogprobs(saved)
-        self.reference.compute(self.model, batches, self.world.group.is_first)
+        self.reference.compute(self.model, batches, self.world.group.is_first, self.should_stop)
 
     def saved_tensors(self) -> dict[str, Tensor]:
         return self.reference.tensors()

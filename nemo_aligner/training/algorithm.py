@@ -120,6 +120,8 @@ class Algorithm(ABC, Generic[C, Item]):
         """Everything that a checkpoint must hold. `model` is the one exported."""
         self.rereads: dict[str, ModelSource] = {}
         """Models whose pretrained weights are in no checkpoint, so that their files must not change under a run."""
+        self.should_stop: Callable[[], bool] = lambda: False
+        """Collective, and set by the loop. Long work in `look_ahead` asks it, and ends early if told to."""
         self.cleanup = ExitStack()
         """Unwound when the run ends, however it does."""
 
@@ -133,7 +135,7 @@ class Algorithm(ABC, Generic[C, Item]):
         made = {
             name: value
             for name, value in vars(self).items()
-            if name not in ("world", "given", "dtype", "loss", "datasets") and not isinstance(value, Settings)
+            if name not in ("world", "given", "dtype", "loss", "datasets", "should_stop") and not isinstance(value, Settings)
         }
         return read, made, self.source.spec.vocab_size
 

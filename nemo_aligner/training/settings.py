@@ -30,7 +30,7 @@ class LoopSettings(Settings):
     val_check_interval: CountOrFraction = 100
     """Steps, or a fraction of an epoch. 0 turns validation off."""
     save_interval: CountOrFraction | None = None
-    """Likewise. Unset: `val_check_interval`. 0 saves only at the time limit."""
+    """Likewise. Unset: `val_check_interval`. 0 saves only at the time limit or a signal."""
     limit_train_batches: CountOrFraction = 1.0
     """Batches in an epoch, or a fraction of them."""
     limit_val_batches: CountOrFraction = 1.0
@@ -70,7 +70,9 @@ class CheckpointSettings(Settings):
     mode: Literal["min", "max"] | None = None
     """Unset: `max` for accuracies and rewards, else `min`."""
     save_top_k: Annotated[int, Field(ge=-1)] = 3
-    """The best ones are kept, besides the newest. -1 keeps all."""
+    """The best ones are kept, besides the newest. -1 keeps all. Two are kept at least, in case one is damaged."""
+    async_save: bool = True
+    """Write while training goes on. Each rank then holds a copy of its share of the checkpoint in host memory."""
     save_nemo_on_train_end: bool = False
     """Also write the final model as `checkpoints/NAME.nemo`; see docs/checkpoints.md."""
 
