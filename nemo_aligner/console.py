@@ -1,8 +1,9 @@
 """Progress and warnings, on standard error."""
 
 import logging
-import os
 import sys
+
+from nemo_aligner.launcher import read_placement
 
 log = logging.getLogger("nemo_aligner")
 
@@ -17,7 +18,8 @@ class _StandardError(logging.Handler):
 
 def is_first_process() -> bool:
     """False on all but the first of a launcher's ranks. It holds before they have joined up."""
-    return os.environ.get("RANK", "0") == "0"
+    placement = read_placement()
+    return placement is None or placement.rank == 0
 
 
 def speak(enabled: bool) -> None:

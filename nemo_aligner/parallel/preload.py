@@ -4,3 +4,8 @@ import torch._dynamo
 import torch.distributed.checkpoint
 import torch.utils.tensorboard  # noqa: F401
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig  # noqa: F401
+
+from nemo_aligner.parallel.signals import STOP_SIGNALS, ignore_until_fork
+
+# Slurm and `kill -- -PGID` signal every process of a job, and the ranks' exit statuses would be lost with the server.
+ignore_until_fork(STOP_SIGNALS)

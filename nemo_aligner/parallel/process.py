@@ -3,40 +3,81 @@
 import ctypes
 import os
 import platform
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from nemo_aligner.console import speak
-from nemo_aligner.errors import InputError
+from nemo_aligner.errors import AlignerError, InputError
+from nemo_aligner.launcher import LOOPBACK, Placement
 from nemo_aligner.parallel.group import Group
 from nemo_aligner.parallel.mesh import World
 
 # Ranks wait in a collective while the first one calls a reward function or writes the model.
 _TIMEOUT = timedelta(hours=1)
+_MEETING_TIMEOUT = timedelta(minutes=10)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @contextmanager
-def join_world(rank: int, size: int, local_rank: int, rendezvous: str = "env://") -> Iterator[World]:
-    speak(rank == 0)
-    device = _choose_device(local_rank)
-    if size == 1:
+def join_world(place: Placement, meeting_file: str | None = None) -> Iterator[World]:
+    """Local ranks meet in a file, and a launcher's at its address."""
+    speak(place.rank == 0)
+    device = _choose_device(place.local_rank)
+    if place.size == 1:
         yield World(device)
         return
-    ours = not dist.is_initialized()
-    if ours:
+    if not dist.is_initialized():
+        if place.is_local:
+            _stay_on_loopback()
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, rendezvous, _TIMEOUT, size, rank)
-    world = World(device, Group(tuple(range(size)), rank, dist.group.WORLD))
-    yield world
-    world.group.gather_objects(None)  # no rank hangs up on one that still needs it
+        if meeting_file or place.launcher == "torchrun":
+            method = f"file://{meeting_file}" if meeting_file else "env://"
+            dist.init_process_group(backend, method, _TIMEOUT, place.size, place.rank)
+        else:
+            dist.init_process_group(backend, None, _TIMEOUT, place.size, place.rank, _meet(place))
+    yield World(device, Group(tuple(range(place.size)), place.rank, dist.group.WORLD))
     # A launcher's store would hand a second job in this process the first one's addresses, so its group stays.
-    if ours and rendezvous != "env://":
+    if meeting_file:
         dist.destroy_process_group()
+
+
+def side_group(ranks: Group) -> Group:
+    """Collective. The same ranks on connections of their own, so that a second thread can talk while the first does."""
+    if ranks.size == 1:
+        return ranks
+    return replace(ranks, handle=dist.new_group(list(ranks.members), _TIMEOUT, backend="gloo"))
+
+
+def _meet(place: Placement) -> dist.Store:
+    if place.host is None:
+        raise InputError(
+            f"{place.launcher} started ranks on several nodes, which need the first one's address: set MASTER_ADDR "
+            "for all of them, as with `mpirun -x MASTER_ADDR=$(hostname)`"
+        )
+    is_first = place.rank == 0
+    try:
+        # Left to itself, the store listens on every interface.
+        listener = socket.create_server((LOOPBACK, place.port)).detach() if is_first and place.is_local else None
+        store = dist.TCPStore(place.host, place.port, place.size, is_first, _MEETING_TIMEOUT, master_listen_fd=listener)
+    except (OSError, dist.DistError) as error:
+        raise AlignerError(
+            f"the ranks cannot meet at {place.host}:{place.port} ({str(error).splitlines()[0]}). Check that they all "
+            "started, or set MASTER_ADDR and MASTER_PORT to the first one's node and a free port"
+        ) from None
+    store.set_timeout(_TIMEOUT)
+    return store
+
+
+def _stay_on_loopback() -> None:
+    loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if loopback else ():
+        os.environ.setdefault(variable, str(loopback))
 
 
 def _choose_device(local_rank: int) -> torch.device:
@@ -45,8 +86,8 @@ def _choose_device(local_rank: int) -> torch.device:
         return torch.device("cpu")
     if local_rank >= torch.cuda.device_count():
         raise InputError(
-            f"local rank {local_rank} has no GPU, since this node shows {torch.cuda.device_count()}. Lower "
-            "--devices, or set CUDA_VISIBLE_DEVICES= to run on the CPU"
+            f"local rank {local_rank} has no GPU, since this node shows {torch.cuda.device_count()}. Lower --devices, "
+            "give Slurm --gpus-per-node and not --gpus-per-task, or set CUDA_VISIBLE_DEVICES= to run on the CPU"
         )
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank)

@@ -1,9 +1,12 @@
 """Signals that ask a job to stop at its next safe point."""
 
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 
 @contextmanager
@@ -27,3 +30,14 @@ def stop_requests(numbers: Iterable[signal.Signals]) -> Iterator[list[signal.Sig
     received: list[signal.Signals] = []
     with handling(numbers, received.append):
         yield received
+
+
+def ignore_until_fork(numbers: Iterable[signal.Signals]) -> None:
+    """This process ignores the signals, and its children start with the handlers that it had before."""
+    previous = {number: signal.signal(number, signal.SIG_IGN) for number in numbers}
+
+    def restore() -> None:
+        while previous:
+            signal.signal(*previous.popitem())
+
+    os.register_at_fork(after_in_child=restore)

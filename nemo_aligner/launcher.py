@@ -1,0 +1,73 @@
+"""What a launcher has told this process about its job. Nothing heavy is imported here."""
+
+import os
+import re
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+LOOPBACK = "127.0.0.1"
+
+# The variables for the rank, the size, the local rank and the local size. The innermost launcher comes first, since
+# torchrun and mpirun pass on those of the Slurm step that started them.
+_VARIABLES = {
+    "torchrun": ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    "mpirun": tuple(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
+    "mpiexec": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    "srun": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", ""),
+    "PMI": ("PMI_RANK", "PMI_SIZE", "PMI_LOCAL_RANK", "PMI_LOCAL_SIZE"),
+}
+# What tells one job from another that starts on the same node.
+_JOB_NAMES = {
+    "srun": ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"),
+    "mpirun": ("SLURM_JOB_ID", "PMIX_NAMESPACE"),
+}
+_PORTS = range(20000, 29000)  # below those that Linux hands out, and torchrun's
+
+
+@dataclass(frozen=True)
+class Placement:
+    launcher: str | None = None
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    host: str | None = LOOPBACK
+    """Where the ranks meet: the first one's node. None if nothing says which that is."""
+    port: int = 0
+
+    @property
+    def is_local(self) -> bool:
+        return self.host in (LOOPBACK, "localhost")
+
+
+def read_placement(environment: Mapping[str, str] = os.environ) -> Placement | None:
+    """None without a launcher. A batch script and a step of one task have none, so they may start local ranks."""
+    for launcher, (rank, size, local_rank, local_size) in _VARIABLES.items():
+        needed = (rank, size, local_rank) if launcher == "mpiexec" else (rank, size)  # srun may set PMI_RANK too
+        if not all(environment.get(name, "").isdigit() for name in needed):
+            continue
+        count = int(environment[size])
+        if count == 1 and launcher != "torchrun":
+            return None
+        on_node = _tasks_on_node(environment) if launcher == "srun" else int(environment.get(local_size, 1))
+        nodes = environment.get("SLURM_STEP_NODELIST" if launcher == "srun" else "SLURM_JOB_NODELIST")
+        host = LOOPBACK if on_node == count else environment.get("MASTER_ADDR") or (nodes and _first_node(nodes))
+        job = " ".join(environment.get(name, "") for name in _JOB_NAMES.get(launcher, ("SLURM_JOB_ID", "PBS_JOBID")))
+        port = int(environment.get("MASTER_PORT") or _PORTS[zlib.crc32(job.encode()) % len(_PORTS)])
+        return Placement(
+            launcher, int(environment[rank]), count, int(environment.get(local_rank, 0)), on_node, host, port
+        )
+    return None
+
+
+def _tasks_on_node(environment: Mapping[str, str]) -> int:
+    """Slurm writes 8, 8, 8, 4 as `8(x3),4`."""
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", environment.get("SLURM_STEP_TASKS_PER_NODE", "1"))
+    counts = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
+    return counts[min(int(environment.get("SLURM_NODEID", 0)), len(counts) - 1)]
+
+
+def _first_node(nodes: str) -> str:
+    """Of a list such as `rack[2-3]-gpu[07,09-12],login1`. `scontrol` would tell, but containers lack it."""
+    return re.sub(r"\[(\d+)[^]]*]", r"\1", nodes).split(",")[0]
