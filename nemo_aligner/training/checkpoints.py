@@ -1,66 +1,34 @@
 """A run's checkpoints: what is in one, which to resume from, and which to keep."""
 
 import difflib
-import json
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from itertools import count
 from pathlib import Path
-from typing import Any
 
-from pydantic import TypeAdapter
 from torch import Tensor
 
-from nemo_aligner.data.order import Position
-from nemo_aligner.engine.base import Counters, Engine
+from nemo_aligner.console import log
+from nemo_aligner.engine.base import Engine
 from nemo_aligner.errors import InputError
 from nemo_aligner.losses.base import Metrics
 from nemo_aligner.models.export import save_tensors
 from nemo_aligner.models.hub import open_weights
 from nemo_aligner.parallel.group import Group
 from nemo_aligner.parallel.pieces import Piece
+from nemo_aligner.parallel.process import side_group
+from nemo_aligner.training import checksums
+from nemo_aligner.training.background import Background
 from nemo_aligner.training.folder import discard, writing
 from nemo_aligner.training.settings import ExperimentSettings
-from nemo_aligner.training.tensor_store import load_pieces, save_pieces
+from nemo_aligner.training.state import RunState, Unreadable, dump_state, read_state
+from nemo_aligner.training.tensor_store import find_missing, load_pieces, save_pieces
 
-FORMAT_VERSION = 1
-
-
-@dataclass
-class RunState:
-    """All of a checkpoint but its tensors. No random state is needed: every seed is derived from these numbers."""
-
-    algorithm: str
-    data_fingerprint: str
-    settings: dict[str, Any]
-    step: int = 0
-    position: Position = field(default_factory=Position)
-    consumed_samples: int = 0
-    metrics: Metrics = field(default_factory=dict)
-    counters: dict[str, Counters] = field(default_factory=dict)
-    model_fingerprints: dict[str, str] = field(default_factory=dict)
-    """Of the models that a resumed run reads from their own files."""
-    adapters: dict[str, str] = field(default_factory=dict)
-    format_version: int = FORMAT_VERSION
-
-
-_STATE = TypeAdapter(RunState)
-
-
-def read_state(checkpoint: Path) -> RunState:
-    path = checkpoint / "state.json"
-    try:
-        saved = json.loads(path.read_bytes())
-        if saved["format_version"] > FORMAT_VERSION:
-            raise InputError(
-                f"{checkpoint} has format version {saved['format_version']}; upgrade nemo_aligner to read it"
-            )
-        return _STATE.validate_python(saved)
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(
-            f"{checkpoint} is damaged or not a checkpoint: cannot read state.json ({str(error).splitlines()[0]}). "
-            "Remove it to resume from the one before"
-        ) from None
+# How long a rank that has failed waits for the write in flight, which may need ranks that have gone.
+_LAST_WRITE_SECONDS = 20
 
 
 def read_saved_tensors(checkpoint: Path) -> dict[str, Tensor]:
@@ -74,20 +42,53 @@ def _pieces(engines: Mapping[str, Engine]) -> Iterator[Piece]:
             yield replace(piece, part=replace(piece.part, name=f"{role}.{piece.part.name}"))
 
 
+def find_damage(checkpoint: Path, ranks: Group) -> str | None:
+    """Collective. The ranks share the reading, and all get the same answer."""
+    try:
+        checked = read_state(checkpoint).has_checksums or (checkpoint / checksums.FILE).exists()
+        own = checksums.find_damage(checkpoint, ranks) if checked else None
+    except Unreadable as error:
+        own = str(error)
+    own = own or (find_missing(checkpoint) if ranks.is_first else None)
+    return next(filter(None, ranks.gather_objects(own)), None)
+
+
 class Checkpoints:
+    """Its constructor is collective, and so are `to_resume`, `save` and `wait`."""
+
     def __init__(self, run_folder: Path, settings: ExperimentSettings, ranks: Group) -> None:
         self.folder, self.settings, self.ranks = run_folder / "checkpoints", settings, ranks
         self.keep = settings.checkpoint_callback_params
+        self._writers, self._background = side_group(ranks), Background()
+        self._damaged: list[Path] = []
 
     def to_resume(self) -> Path | None:
-        saved, named = self._saved(), self.settings.resume_from_checkpoint
+        """The newest one that is whole."""
+        saved, named = self.ranks.from_first(self._saved()), self.settings.resume_from_checkpoint
         if saved and not self.settings.resume_if_exists:
             raise InputError(f"{self.folder} is not empty and exp_manager.resume_if_exists is false; give a new --out")
         if named and Path(named).resolve() in [path.resolve() for path in saved[:-1]]:
             raise InputError(f"{self.folder} has checkpoints after {named}; to branch off from it, give a new --out")
         if not (saved or named or self.settings.resume_ignore_no_checkpoint):
             raise InputError(f"{self.folder} has no checkpoint and exp_manager.resume_ignore_no_checkpoint is false")
-        return saved[-1] if saved else Path(named) if named else None
+        faults: list[str] = []
+        for checkpoint in saved[::-1] or ([Path(named)] if named else []):
+            if (damage := find_damage(checkpoint, self.ranks)) is None:
+                for fault in faults:
+                    log.warning("%s. The run goes back to %s", fault, checkpoint.name)
+                return checkpoint
+            faults.append(f"{checkpoint} is damaged{'' if saved else ' or not a checkpoint'}: {damage}")
+            self._damaged.append(checkpoint)
+        if faults:
+            raise InputError("; ".join(faults) + ". There is no earlier one: restore it, or give a new --out")
+        return None
+
+    def set_damaged_aside(self) -> None:
+        """Their steps will be saved again. Call this on one rank, once nothing can refuse the resume."""
+        for checkpoint in self._damaged:
+            names = (f"damaged-{checkpoint.name}{f'-{n}' if n > 1 else ''}" for n in count(1))
+            aside = next(path for name in names if not (path := self.folder / name).exists())
+            log.warning("%s is now %s; remove it when you have seen it", checkpoint.name, checkpoint.rename(aside))
 
     def load(self, checkpoint: Path, state: RunState, engines: Mapping[str, Engine]) -> None:
         """A frozen model that the saved run did not need keeps the weights that it was created with."""
@@ -97,18 +98,53 @@ class Checkpoints:
             engine.counters = state.counters[role]
             engine.restored()
 
-    def save(self, state: RunState, engines: Mapping[str, Engine], tensors: dict[str, Tensor]) -> Path:
-        state.counters = {role: engine.counters for role, engine in engines.items()}
+    def save(
+        self, state: RunState, engines: Mapping[str, Engine], tensors: dict[str, Tensor], in_background: bool = False
+    ) -> Path:
+        """In the background, the state is copied first, so that training may go on to change it."""
+        self._background.wait()
+        state.counters, state.has_checksums = {role: engine.counters for role, engine in engines.items()}, True
+        pieces = [piece for piece in _pieces(engines) if not piece.is_copy]
         target = self.folder / f"step_{state.step:08}"
+        if in_background:
+            pieces = [replace(piece, data=piece.data.detach().to("cpu", copy=True)) for piece in pieces]
+            tensors = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+            self._background.start(partial(self._write, target, dump_state(state), pieces, tensors))
+        else:
+            self._write(target, dump_state(state), pieces, tensors)
+        return target
+
+    def wait(self) -> list[int]:
+        """Until any write has ended. Returns the steps of the checkpoints then on disk."""
+        self._background.wait()
+        return self.ranks.from_first(self.steps())
+
+    def raise_failure(self) -> None:
+        """Of a write in the background, without waiting for one."""
+        self._background.wait(0)
+
+    @contextmanager
+    def finishing(self) -> Iterator[None]:
+        """The block ends only after the write in flight, even if it ends in an error."""
+        try:
+            yield
+        except BaseException:
+            with suppress(Exception):
+                self._background.wait(_LAST_WRITE_SECONDS if self.ranks.size > 1 else None)
+            raise
+        self.wait()
+
+    def _write(self, target: Path, state: bytes, pieces: Iterable[Piece], tensors: dict[str, Tensor]) -> None:
         with writing(target, publishes=self.ranks.is_first) as staging:
-            save_pieces(staging, _pieces(engines), self.ranks)
+            measured = self._writers.gather_objects(checksums.measure(save_pieces(staging, pieces, self._writers)))
             if self.ranks.is_first:
-                (staging / "state.json").write_bytes(_STATE.dump_json(state, indent=2))
+                (staging / "state.json").write_bytes(state)
                 if tensors:
                     save_tensors(tensors, staging / "algorithm.safetensors")
+                checksums.write(staging, measured)
         if self.ranks.is_first:
             self._prune()
-        return target
+        log.info("saved %s", target)
 
     def check_monitor(self, metrics: Metrics) -> None:
         """Refuse a metric that is missing although others with its prefix are logged."""
@@ -140,6 +176,7 @@ class Checkpoints:
 
         newest_first = self._saved()[::-1]
         if self.keep.save_top_k >= 0:
-            for checkpoint in sorted(newest_first, key=merit, reverse=True)[self.keep.save_top_k :]:
-                if checkpoint != newest_first[0]:
-                    discard(checkpoint)
+            kept = {newest_first[0], *sorted(newest_first, key=merit, reverse=True)[: self.keep.save_top_k]}
+            spare = newest_first[1:2] if len(kept) == 1 else []  # to fall back on
+            for checkpoint in set(newest_first) - kept - set(spare):
+                discard(checkpoint)

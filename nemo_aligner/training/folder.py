@@ -5,16 +5,17 @@ import os
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import yaml
 from safetensors import SafetensorError
 
 from nemo_aligner.errors import AlignerError, InputError
 from nemo_aligner.parallel.group import Group
+from nemo_aligner.training.lease import holding, own_lease, rival_of
 from nemo_aligner.training.settings import ExperimentSettings
 
 _UNFINISHED = ".unfinished-"
@@ -22,30 +23,51 @@ _UNFINISHED = ".unfinished-"
 
 @contextmanager
 def claim_folder(settings: ExperimentSettings, algorithm: str, ranks: Group) -> Iterator[Path]:
-    """Collective. The folder exists, and no other job can claim it until the block ends."""
-    if not ranks.is_first:
-        yield ranks.from_first(Path())
-        return
-    folder = _choose(settings, algorithm)
+    """Collective. The folder exists, and no other job can claim it while any rank is in the block."""
+    with ExitStack() as stack:
+        folder = ranks.from_first(_claim(_choose(settings, algorithm), stack) if ranks.is_first else Path())
+        if False in (sees := ranks.gather_objects(own_lease(folder).parent.is_dir())):
+            raise InputError(f"rank {sees.index(False)} cannot see {folder}; give an --out that all nodes share")
+        if not ranks.is_first:
+            stack.enter_context(holding(own_lease(folder)))
+        yield folder
+
+
+def _claim(folder: Path, stack: ExitStack) -> Path:
+    """The lock alone is not enough: some cluster file systems have no locks, or keep them to one node."""
     if not (folder / ".lock").exists() and (
         taken := [p for p in ("model", "adapter", "config.yaml") if (folder / p).exists()]
     ):
         raise InputError(f"{folder} is not a run's folder, and its {taken[0]} would be replaced; give another --out")
+    lease = own_lease(folder)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / ".lock").open("w")
+        lease.parent.mkdir(parents=True, exist_ok=True)
+        is_locked = _is_locked(stack.enter_context((folder / ".lock").open("w")))
+        rival = None if is_locked else rival_of(lease)
     except OSError as error:
         raise InputError(f"cannot write to the run folder {folder}: {error.strerror}; give another --out") from None
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"another job is writing to {folder}; wait for it, or give another --out") from None
-        except OSError:
-            pass  # some cluster file systems have no locks
-        for leftover in (*folder.glob(f"{_UNFINISHED}*"), *folder.glob(f"checkpoints/{_UNFINISHED}*")):
-            shutil.rmtree(leftover)
-        yield ranks.from_first(folder)
+    if is_locked or rival:
+        who = f" ({rival})" if rival else ""
+        raise InputError(f"another job is writing to {folder}{who}; wait for it, or give another --out")
+    stack.enter_context(holding(lease))
+    for leftover in (*folder.glob(f"{_UNFINISHED}*"), *folder.glob(f"checkpoints/{_UNFINISHED}*")):
+        shutil.rmtree(leftover)
+    return folder
+
+
+def _is_locked(file: IO[str]) -> bool:
+    """By another process. If not, this one now has the lock, where there are any."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def confirm_claim(folder: Path) -> None:
+    """A job that was suspended for long may find that another has taken it for dead."""
+    if not own_lease(folder).exists():
+        raise AlignerError(f"{folder} was removed, or another job has taken it over, so this one stops")
 
 
 def write_settings(folder: Path, settings: dict[str, Any]) -> None:
@@ -81,10 +103,13 @@ def staging_for(target: Path) -> Path:
     return target.with_name(_UNFINISHED + target.name)
 
 
-def discard(folder: Path) -> None:
-    """Remove a folder so that no crash leaves half of it under its name."""
-    if folder.exists():
-        shutil.rmtree(folder.rename(folder.with_name(f"{_UNFINISHED}old-{folder.name}")))
+def discard(folder: Path, successor: Path | None = None) -> None:
+    """Remove a folder so that no crash leaves half of it under its name. `successor` takes that name first."""
+    old = folder.rename(folder.with_name(f"{_UNFINISHED}old-{folder.name}")) if folder.exists() else None
+    if successor:
+        successor.rename(folder)
+    if old:
+        shutil.rmtree(old)
 
 
 @contextmanager
@@ -97,8 +122,7 @@ def writing(target: Path, publishes: bool = True) -> Iterator[Path]:
         if publishes:
             for path in (*staging.iterdir(), staging):
                 _flush(path)
-            discard(target)
-            staging.rename(target)
+            discard(target, successor=staging)
             _flush(target.parent)
     except (OSError, SafetensorError) as error:
         shutil.rmtree(staging, ignore_errors=True)

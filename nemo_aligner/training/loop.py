@@ -6,11 +6,10 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from nemo_aligner.config.settings import leaves
 from nemo_aligner.console import log
 from nemo_aligner.data.order import DataOrder, Position, rows_within
 from nemo_aligner.data.store import Lazy
@@ -18,12 +17,14 @@ from nemo_aligner.errors import AlignerError, InputError
 from nemo_aligner.losses.base import Metrics
 from nemo_aligner.models.lora import describe_adapters
 from nemo_aligner.training.algorithm import Algorithm, Example, Report, Step
-from nemo_aligner.training.checkpoints import Checkpoints, RunState, read_saved_tensors, read_state
+from nemo_aligner.training.checkpoints import Checkpoints, read_saved_tensors
 from nemo_aligner.training.export import export
-from nemo_aligner.training.folder import refuse_other_algorithm, write_settings
+from nemo_aligner.training.folder import confirm_claim, refuse_other_algorithm, write_settings
 from nemo_aligner.training.logs import Log, open_logs
 from nemo_aligner.training.progress import progress
 from nemo_aligner.training.settings import RunSettings
+from nemo_aligner.training.state import RunState, carry_on
+from nemo_aligner.training.stop import TIME_LIMIT, Stop
 
 # Validation metrics that go to the logs, but not to the console.
 _DETAIL = re.compile(r"^(rewards_|rollout_size|fraction_|global_)|_lengths?$")
@@ -34,15 +35,21 @@ class Result:
     out: Path
     """The run's folder."""
     model: Path | None
-    """The exported model, or None if the run stopped at its time limit."""
+    """The exported model, or None if the run stopped early."""
     step: int
     metrics: Metrics
     """Those of the last step."""
+    stopped: str | None = None
+    """Why the run stopped early, if repeating it will go on: `SIGTERM`, `SIGUSR1` or `max_time_per_run`."""
+
+
+def _finite(metrics: Metrics) -> Metrics:
+    return {name: value for name, value in metrics.items() if math.isfinite(value)}
 
 
 class Loop:
-    def __init__(self, algorithm: Algorithm[Any, Any], folder: Path, deadline: float) -> None:
-        self.algorithm, self.folder, self.deadline = algorithm, folder, deadline
+    def __init__(self, algorithm: Algorithm[Any, Any], folder: Path, stop: Stop) -> None:
+        self.algorithm, self.folder, self.stop = algorithm, folder, stop
         self.settings: RunSettings = algorithm.settings
         self.ranks = algorithm.world.group
         loop, data, train = self.settings.loop, self.settings.model.data, algorithm.datasets["train"]
@@ -54,61 +61,58 @@ class Loop:
         )
         self.checkpoints = Checkpoints(folder, self.settings.exp_manager, self.ranks)
         self.state = RunState(self.settings.section, train.fingerprint, self.settings.model_dump(mode="json"))
+        self.state.data_origins = {split: dataset.origins for split, dataset in algorithm.datasets.items()}
         self.logs: list[Log] = []
 
     def run(self) -> Result:
-        checkpoint = self.ranks.from_first(self.checkpoints.to_resume())
+        checkpoint = self.checkpoints.to_resume()
         if checkpoint:
-            self._take_up(checkpoint)
+            self.state = carry_on(checkpoint, self.state)
         elif self.ranks.is_first:
             refuse_other_algorithm(self.folder, self.settings.section)
         state, total = self.state, self._total_steps()
-        if checkpoint and state.step >= total:
+        if not checkpoint:
+            state.unlogged = []
+        elif state.step >= total:
             log.info(
                 "step %d is at the run's limit, so nothing is trained; to go on, raise %s",
                 state.step,
                 self.settings.limit_keys,
             )
+        if self.stop.is_signalled():
+            return self._stopped(total)
         self._start(checkpoint, total)
 
-        with ExitStack() as stack:
+        if self.ranks.is_first:
+            self.checkpoints.set_damaged_aside()
+            write_settings(self.folder, state.settings)
+        if self.stop.by_signal:  # during `look_ahead`, whose work so far is worth keeping
+            self._save(is_last=True)
+            return self._stopped(total)
+        first_step = state.step
+        with self.checkpoints.finishing(), ExitStack() as stack:
             if self.ranks.is_first:
-                write_settings(self.folder, state.settings)
-                self.logs = open_logs(self.folder, state.step + 1 if checkpoint else 0, self.settings)
+                self.logs = open_logs(self.folder, state.step + (state.unlogged is None), self.settings)
             for each in self.logs:
                 stack.callback(each.close)
-            if not checkpoint:
-                self._record({}, {}, validate=True)
-            self._train(total)
+            if state.unlogged is not None:
+                self._record(state.metrics, state.unlogged, validate=True)
+            if not self.stop.is_signalled():
+                self._train(total)
 
-        resumable = state.step < total and self.settings.exp_manager.create_checkpoint_callback
-        if state.step < total:
-            advice = "; repeat the command to go on" if resumable else ""
-            log.info("stopped at the time limit, at step %d of %d%s", state.step, total, advice)
-        return Result(
-            self.folder, None if resumable else export(self.algorithm, self.folder), state.step, state.metrics
+        is_unfinished = state.step < total or self.stop.by_signal
+        # Without checkpoints, what has been trained would be lost unless it is exported.
+        if is_unfinished and (self.settings.exp_manager.create_checkpoint_callback or state.step == first_step):
+            return self._stopped(total)
+        if is_unfinished:
+            log.info("stopped by %s at step %d of %d", self.stop.reason, state.step, total)
+        return Result(self.folder, export(self.algorithm, self.folder), state.step, state.metrics)
+
+    def _stopped(self, total: int) -> Result:
+        log.info(
+            "stopped by %s at step %d of %d; repeat the command to go on", self.stop.reason, self.state.step, total
         )
-
-    def _take_up(self, checkpoint: Path) -> None:
-        saved, fresh = read_state(checkpoint), self.state
-        if saved.algorithm != fresh.algorithm:
-            raise InputError(
-                f"{checkpoint} is from a run of {saved.algorithm}, not {fresh.algorithm}; give a new --out"
-            )
-        if saved.data_fingerprint != fresh.data_fingerprint:
-            raise InputError(
-                f"the training data has changed since {checkpoint} was saved, so the run's place in it is lost. "
-                "Restore the data and length limit to resume, or give a new --out to train on this data"
-            )
-        log.info("resuming from %s", checkpoint)
-        before, now = dict(leaves(saved.settings)), dict(leaves(fresh.settings))
-        # A key that the checkpoint's version did not have is no change, but one under a section that was null is.
-        known = [key for key in now if key in before or key.rpartition(".")[0] in before]
-        changes = [f"{key}: {before.get(key)} -> {now[key]}" for key in known if before.get(key) != now[key]]
-        if changes:
-            log.warning("the weights are the checkpoint's, but these settings have changed: %s", "; ".join(changes))
-        saved.settings = fresh.settings
-        self.state = saved
+        return Result(self.folder, None, self.state.step, self.state.metrics, self.stop.reason)
 
     def _start(self, checkpoint: Path | None, total: int) -> None:
         algorithm, state = self.algorithm, self.state
@@ -127,11 +131,18 @@ class Loop:
                     f"the {role} in {checkpoint} has {state.adapters[role]}, but the settings ask for {adapters}. "
                     "Restore the peft keys to resume, or give a new --out"
                 )
-        training = islice(self._upcoming(state.position), max(total - state.step, 0))
-        batches = chain(training, (items for _, items in self._validation_sets()))
-        algorithm.look_ahead(batches, read_saved_tensors(checkpoint) if checkpoint else {})
+        saved = read_saved_tensors(checkpoint) if checkpoint else {}
+        self.stop.reason, algorithm.should_stop = None, self.stop.check
+        algorithm.look_ahead(self._batches_ahead(total - state.step), saved)
+        if self.stop.reason == TIME_LIMIT:  # it was cut short, but every job takes a step and validates
+            algorithm.should_stop = self.stop.is_signalled
+            algorithm.look_ahead(self._batches_ahead(min(total - state.step, 1)), algorithm.saved_tensors())
         if checkpoint:
             self.checkpoints.load(checkpoint, state, algorithm.engines)
+
+    def _batches_ahead(self, steps: int) -> Iterator[Sequence[Any]]:
+        yield from islice(self._upcoming(self.state.position), max(steps, 0))
+        yield from (items for _, items in self._validation_sets())
 
     def _total_steps(self) -> int:
         steps, epochs = self.settings.limits()
@@ -159,17 +170,27 @@ class Loop:
             while state.step < total:
                 report, metrics = self._step(*next(batches), is_last=state.step + 1 == total)
                 advance(state.step, metrics)
-                out_of_time = self.ranks.from_first(time.monotonic() >= self.deadline)
-                ends = state.step == total or out_of_time
-                saves = out_of_time or self._is_due(save_interval) or (ends and loop.save_interval != 0)
-                validate = saves or ends or self._is_due(loop.val_check_interval)
-                self._record(metrics, {"train": report.examples}, validate)
-                if saves and self.settings.exp_manager.create_checkpoint_callback:
-                    self.algorithm.before_save(self.folder, state.step, self.checkpoints.steps())
-                    saved = self.checkpoints.save(state, self.algorithm.engines, self.algorithm.saved_tensors())
-                    log.info("saved %s", saved)
-                if out_of_time:
+                confirm_claim(self.folder)
+                self.checkpoints.raise_failure()
+                stops, ends = self.stop.check(), state.step == total
+                saves = self._is_due(save_interval) or (ends and loop.save_interval != 0)
+                validate = saves or ends or self._is_due(loop.val_check_interval) or self.stop.reason == TIME_LIMIT
+                self._record(metrics, report.examples, validate)
+                stops = stops or self.stop.is_signalled()  # during validation
+                if saves or stops:
+                    self._save(is_last=stops or ends)
+                if stops:
                     return
+
+    def _save(self, is_last: bool) -> None:
+        """Nothing would run beside the last one, so it needs no copy."""
+        algorithm, settings = self.algorithm, self.settings.exp_manager
+        if settings.create_checkpoint_callback:
+            kept = self.checkpoints.wait()
+            confirm_claim(self.folder)
+            algorithm.before_save(self.folder, self.state.step, kept)
+            in_background = settings.checkpoint_callback_params.async_save and not is_last
+            self.checkpoints.save(self.state, algorithm.engines, algorithm.saved_tensors(), in_background)
 
     def _step(self, items: Sequence[Any], after: Position, is_last: bool) -> tuple[Report, Metrics]:
         state, started = self.state, time.perf_counter()
@@ -200,18 +221,23 @@ class Loop:
         }
         return report, {name if "/" in name else f"train/{name}": value for name, value in metrics.items()}
 
-    def _record(self, metrics: Metrics, examples: dict[str, Sequence[Example]], validate: bool) -> None:
+    def _record(self, metrics: Metrics, trained: Sequence[Example], validate: bool) -> None:
+        """After a signal, validation and the step's line are left to the run that resumes."""
+        state, examples = self.state, {"train": trained}
+        state.metrics, state.unlogged = _finite(metrics), list(trained)
         for name, items in self._validation_sets() if validate else ():
+            if self.stop.is_signalled() and self.settings.exp_manager.create_checkpoint_callback:
+                return
             report = self.algorithm.validate(items)
             metrics = metrics | {f"{name}/{key}": value for key, value in report.metrics.items()}
-            examples = examples | {name: report.examples}
+            examples[name] = report.examples
             shown = [f"{key} {value:.4f}" for key, value in report.metrics.items() if not _DETAIL.search(key)]
-            log.info("%s at step %d: %s", name, self.state.step, "  ".join(shown))
-        if self.state.step <= 1:
+            log.info("%s at step %d: %s", name, state.step, "  ".join(shown))
+        if state.step <= 1:
             self.checkpoints.check_monitor(metrics)
-        self.state.metrics = {name: value for name, value in metrics.items() if math.isfinite(value)}
+        state.metrics, state.unlogged = _finite(metrics), None
         for each in self.logs if metrics else ():
-            each.write(self.state.step, self.state.metrics, {split: rows for split, rows in examples.items() if rows})
+            each.write(state.step, state.metrics, {split: rows for split, rows in examples.items() if rows})
 
     def _validation_sets(self) -> Iterator[tuple[str, Sequence[Any]]]:
         data, loop = self.settings.model.data, self.settings.loop

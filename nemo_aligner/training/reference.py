@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -29,7 +29,7 @@ class ReferenceLogprobs:
     def __getitem__(self, sample: Sample) -> float:
         return self._logprobs[_key(sample)]
 
-    def compute(self, engine: Engine, batches: Iterable[Items], visible: bool) -> None:
+    def compute(self, engine: Engine, batches: Iterable[Items], visible: bool, should_stop: Callable[[], bool]) -> None:
         """Collective. Each batch is packed as it will be in training, so the first log-ratios are exactly 0.
 
         A batch's items are read once to count the work and again to do it, so that they are never all in memory.
@@ -46,6 +46,8 @@ class ReferenceLogprobs:
                 self._logprobs.update(zip(keys, engine.logprobs(samples), strict=True))
                 self._seconds.update(dict.fromkeys(keys, (time.perf_counter() - started) / len(set(keys))))
                 advance(done, {})
+                if done < len(work) and should_stop():
+                    return
 
     def claim_seconds(self, samples: Iterable[Sample]) -> float:
         """The time that these samples' log-probs took, unless it has been claimed before."""

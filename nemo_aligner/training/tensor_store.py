@@ -67,13 +67,15 @@ class _LoadPlanner(_Located, dcp.DefaultLoadPlanner):
         return self.transform_tensor(read_item, self.pieces[read_item.dest_index].data)
 
 
-def save_pieces(folder: Path, pieces: Iterable[Piece], ranks: Group) -> None:
-    """Collective. If any rank cannot write, all raise OSError."""
+def save_pieces(folder: Path, pieces: Iterable[Piece], ranks: Group) -> list[Path]:
+    """Collective. Returns the files that this rank wrote. If any rank cannot write, all raise OSError."""
     planner = _SavePlanner(piece for piece in pieces if not piece.is_copy)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-            dcp.save({}, storage_writer=dcp.FileSystemWriter(folder), planner=planner, no_dist=ranks.size == 1)
+            # Copying ahead would touch GPU 0, which is the current one on any thread but the main one.
+            writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
+            dcp.save({}, storage_writer=writer, planner=planner, process_group=ranks.handle, no_dist=ranks.size == 1)
     except dcp.CheckpointException as failure:
         error: BaseException = next(iter(failure.failures.values()))[0]
         while not isinstance(error, OSError) and error.__context__:  # torch.save wraps the system's error
@@ -81,18 +83,34 @@ def save_pieces(folder: Path, pieces: Iterable[Piece], ranks: Group) -> None:
         if "unexpected pos" in str(error):  # all that is left of that error once it has crossed between ranks
             error = OSError("a write was cut short, as on a full disk")
         raise (error if isinstance(error, OSError) else OSError(str(error).splitlines()[0])) from None
+    return list(folder.glob(f"__{ranks.rank}_*"))
+
+
+def _read_metadata(folder: Path) -> Metadata:
+    with (folder / ".metadata").open("rb") as file:
+        return RestrictedUnpickler(file, _METADATA_CLASSES).load()
+
+
+def find_missing(folder: Path) -> str | None:
+    """Damage that shows without checksums: metadata that cannot be read, and files that end too soon."""
+    try:
+        ends = {
+            (each.relative_path, each.offset + each.length) for each in _read_metadata(folder).storage_data.values()
+        }
+        short = [name for name, end in dict(sorted(ends)).items() if (folder / name).stat().st_size < end]
+    except Exception as error:  # a damaged pickle can raise anything
+        return str(error).partition("\n")[0] or "its metadata cannot be read"
+    return f"{short[0]} is cut off" if short else None
 
 
 def load_pieces(folder: Path, pieces: Iterable[Piece]) -> None:
     """Fill this rank's pieces, whatever layout saved them. Nothing in the folder can run code."""
     pieces = list(pieces)
     try:
-        with (folder / ".metadata").open("rb") as file:
-            metadata = RestrictedUnpickler(file, _METADATA_CLASSES).load()
-        reads = []
+        metadata, reads = _read_metadata(folder), []
         for name, own in by_name(pieces).items():
             stored = metadata.state_dict_metadata.get(name)
-            if stored is None or tuple(stored.size) != own[0].part.shape:
+            if not isinstance(stored, dcp.TensorStorageMetadata) or tuple(stored.size) != own[0].part.shape:
                 raise InputError(
                     f"the checkpoint {folder} has no {name} of shape {list(own[0].part.shape)}, so it is from another "
                     "model or optimiser. Restore those settings, or give a new --out"

@@ -1,7 +1,6 @@
 """The importable face of an algorithm."""
 
 import os
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar
@@ -12,6 +11,7 @@ from nemo_aligner.console import is_first_process, speak
 from nemo_aligner.errors import InputError
 from nemo_aligner.parallel.launch import launch, world_size
 from nemo_aligner.parallel.mesh import World
+from nemo_aligner.parallel.signals import STOP_SIGNALS, stop_requests
 from nemo_aligner.training.algorithm import Algorithm, Given
 from nemo_aligner.training.dry_run.plan import make_plan
 from nemo_aligner.training.dry_run.report import describe
@@ -20,6 +20,7 @@ from nemo_aligner.training.folder import claim_folder
 from nemo_aligner.training.logs import check_extras
 from nemo_aligner.training.loop import Loop, Result
 from nemo_aligner.training.settings import RunSettings
+from nemo_aligner.training.stop import Stop
 
 PathLike = str | os.PathLike[str]
 Data = PathLike | Iterable[PathLike | float] | Iterable[Mapping[str, Any]]
@@ -88,14 +89,15 @@ class Trainer:
         return describe(make_plan(self.algorithm, self.settings, self._given))
 
     def fit(self) -> Result:
-        """Train, or resume, to the run's limit, and export the model."""
+        """Train, or resume, to the run's limit, and export the model. SIGTERM and SIGUSR1 save and return early."""
         size = world_size(self.settings.trainer.devices, self.settings.trainer.num_nodes)
-        return launch(partial(_fit, self.algorithm, self.settings, self._given), size)
+        return launch(partial(_fit, self.algorithm, self.settings, self._given), size, STOP_SIGNALS)
 
 
 def _fit(algorithm_class: type[Algorithm[Any, Any]], settings: RunSettings, given: Given, world: World) -> Result:
-    deadline = time.monotonic() + settings.exp_manager.time_limit()
-    algorithm = algorithm_class(settings, world, given)
-    check_export(algorithm)
-    with algorithm.cleanup, claim_folder(settings.exp_manager, settings.section, world.group) as folder:
-        return Loop(algorithm, folder, deadline).run()
+    with stop_requests(STOP_SIGNALS) as received:
+        stop = Stop(world.group, settings.exp_manager.time_limit(), received)
+        algorithm = algorithm_class(settings, world, given)
+        check_export(algorithm)
+        with algorithm.cleanup, claim_folder(settings.exp_manager, settings.section, world.group) as folder:
+            return Loop(algorithm, folder, stop).run()

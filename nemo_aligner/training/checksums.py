@@ -1,0 +1,49 @@
+"""Telling whether a checkpoint's files are as they were written."""
+
+import json
+import zlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from nemo_aligner.parallel.group import Group
+
+FILE = "checksums.json"
+Checksums = dict[str, dict[str, int]]
+
+
+def measure(paths: Iterable[Path]) -> Checksums:
+    checksums = {}
+    for path in paths:
+        crc = 0
+        with path.open("rb") as file:
+            while block := file.read(1 << 22):
+                crc = zlib.crc32(block, crc)
+            checksums[path.name] = {"bytes": file.tell(), "crc32": crc}
+    return checksums
+
+
+def write(folder: Path, measured: Iterable[Checksums]) -> None:
+    """Adds the files that no rank has measured."""
+    known = {name: entry for each in measured for name, entry in each.items()}
+    known |= measure(path for path in folder.iterdir() if path.name not in known)
+    (folder / FILE).write_text(json.dumps(known, indent=2, sort_keys=True))
+
+
+def find_damage(folder: Path, ranks: Group) -> str | None:
+    """Of this rank's share of the files."""
+    try:
+        saved = sorted(json.loads((folder / FILE).read_bytes()).items())
+        return next(
+            filter(None, (_damage(folder / name, entry) for name, entry in saved[ranks.rank :: ranks.size])), None
+        )
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return f"{FILE} is missing or cannot be read"
+
+
+def _damage(path: Path, saved: Mapping[str, int]) -> str | None:
+    try:
+        if (size := path.stat().st_size) != saved["bytes"]:
+            return f"{path.name} has {size:,} bytes, not {saved['bytes']:,}"
+        return None if measure([path])[path.name] == saved else f"{path.name} does not match its checksum"
+    except OSError as error:
+        return f"cannot read {path.name} ({error.strerror})"
