@@ -1,20 +1,29 @@
 """Runs that are killed, fail or change, and go on."""
 
+import itertools
+import json
 import os
 import pickle
+import random
+import re
 import resource
 import shutil
 import signal
 import subprocess
+import threading
+import time
+from multiprocessing.context import ForkServerProcess
 from pathlib import Path
 
 import pytest
 import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from nemo_aligner import InputError
+from nemo_aligner import AlignerError, InputError
+from nemo_aligner.algorithms.sft import SFT
 from nemo_aligner.cli.main import main
-from tests import runs, tiny
+from nemo_aligner.training import checkpoints
+from tests import jobs, runs, tiny
 
 # Kills the whole job with SIGKILL, at the moment that KILL_AT names. Otherwise it is the command line.
 KILLABLE = """
@@ -27,12 +36,14 @@ def die_if(moment, is_first):
         os.killpg(0, signal.SIGKILL)
 
 def step(self, *args, real=loop.Loop._step, **options):
+    self.checkpoints.wait()
     die_if(f"step {self.state.step + 1}", self.ranks.is_first)
     return real(self, *args, **options)
 
 def save(folder, pieces, ranks, real=checkpoints.save_pieces):
-    real(folder, pieces, ranks)
+    files = real(folder, pieces, ranks)
     die_if(f"save {folder.name[-1]}", ranks.is_first)
+    return files
 
 loop.Loop._step, checkpoints.save_pieces = step, save
 if __name__ == "__main__":
@@ -163,20 +174,161 @@ class Payload:
         return Path.touch, (self.path,)
 
 
+def without_checksums(checkpoint):
+    """As the first release wrote it."""
+    (checkpoint / "checksums.json").unlink()
+    state = runs.read_json(checkpoint / "state.json")
+    old = {key: value for key, value in state.items() if key not in ("has_checksums", "data_origins", "unlogged")}
+    (checkpoint / "state.json").write_text(json.dumps(old))
+
+
 def test_a_checkpoint_cannot_run_code(llama, finished, tmp_path):
-    (finished / "checkpoints/step_00000003/.metadata").write_bytes(pickle.dumps(Payload(tmp_path / "ran")))
+    without_checksums(checkpoint := finished / "checkpoints/step_00000003")
+    (checkpoint / ".metadata").write_bytes(pickle.dumps(Payload(tmp_path / "ran")))
     with pytest.raises(InputError, match=r"step_00000003 is damaged.*Path\.touch"):
-        runs.train("sft", llama, finished)
+        runs.train("sft", llama, tmp_path / "branch", {"exp_manager.resume_from_checkpoint": checkpoint})
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_cut_off_checkpoint_is_named_and_the_one_before_it_works(llama, finished):
-    expected, newest = runs.weights(finished / "model"), finished / "checkpoints/step_00000003"
-    os.truncate(next(newest.glob("*.distcp")), 100_000)
-    with pytest.raises(InputError, match="step_00000003 is damaged"):
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+def cut_off(path):
+    os.truncate(path, path.stat().st_size - 1)
+
+
+def test_a_damaged_checkpoint_is_named_and_kept_and_the_one_before_it_is_used(llama, finished, tmp_path, warnings_):
+    names = ("__0_0.distcp", ".metadata", "state.json", "checksums.json")
+    for number, (name, damage) in enumerate(itertools.product(names, (flip_a_bit, cut_off, Path.unlink))):
+        run = Path(shutil.copytree(finished, tmp_path / str(number)))
+        damage(run / "checkpoints/step_00000003" / name)
+        damaged = sorted(files(run / "checkpoints/step_00000003").values())
+        warnings_.clear()
+        runs.train("sft", llama, run, {"trainer.sft.save_interval": 1})
+        (message,) = [each for each in warnings_ if "step_00000003 is damaged" in each]
+        assert "goes back to step_00000002" in message and (name in message or name == "checksums.json")
+        assert sorted(files(run / "checkpoints/damaged-step_00000003").values()) == damaged
+        assert runs.series(run, "train/step_time")[:2] == runs.series(finished, "train/step_time")[:2]
+        runs.assert_same_run(run, finished, exact=True)
+
+
+def test_checkpoints_without_checksums_still_resume(llama, finished, warnings_):
+    expected = runs.weights(finished / "model")
+    for step in (2, 3):
+        without_checksums(finished / f"checkpoints/step_0000000{step}")
+    cut_off(finished / "checkpoints/step_00000003/__0_0.distcp")
+    result = runs.train("sft", llama, finished, {"trainer.sft.save_interval": 1})
+    assert "__0_0.distcp is cut off. The run goes back to step_00000002" in warnings_[0]
+    torch.testing.assert_close(runs.weights(result.model), expected, rtol=0, atol=0)
+
+
+def test_a_run_does_not_start_over_when_every_checkpoint_is_damaged(llama, finished):
+    for path in finished.glob("checkpoints/*/*.distcp"):
+        flip_a_bit(path)
+    before = files(finished)
+    with pytest.raises(InputError, match=r"3 is damaged.*2 is damaged.*1 is damaged.*no earlier one"):
         runs.train("sft", llama, finished)
-    shutil.rmtree(newest)
-    torch.testing.assert_close(runs.weights(runs.train("sft", llama, finished).model), expected, rtol=0, atol=0)
+    assert files(finished) == before
+
+
+@pytest.mark.slow
+def test_damage_that_one_rank_finds_sends_all_back(llama, tmp_path):
+    keys = {"trainer.sft.save_interval": 1, **runs.layout(dp=2)}
+    whole = runs.train("sft", llama, tmp_path / "whole", keys).out
+    for rank in (0, 1):
+        run = Path(shutil.copytree(whole, tmp_path / str(rank)))
+        flip_a_bit(run / f"checkpoints/step_00000003/__{rank}_0.distcp")
+        runs.assert_same_run(runs.train("sft", llama, run, keys).out, whole, exact=True)
+        assert (run / "checkpoints/damaged-step_00000003").exists()
+
+
+def test_a_resume_says_which_files_and_settings_have_changed(llama, tmp_path, warnings_):
+    parts = [tiny.write_rows(tmp_path / f"{name}.jsonl", tiny.chat_rows(9, seed=n)) for n, name in enumerate("abv")]
+    data = {"rows": [0.5, parts[0], 0.5, parts[1]], "val": parts[2]}
+    runs.train("sft", llama, tmp_path / "run", **data)
+    tiny.write_rows(parts[2], tiny.chat_rows(5))
+    runs.train("sft", llama, tmp_path / "run", **data)
+    assert re.search(r"validation data has changed.*v\.jsonl: 9 rows.* -> 5 rows", warnings_[-1])
+    tiny.write_rows(parts[1], tiny.chat_rows(7))
+    with pytest.raises(InputError, match=r"b\.jsonl: 9 rows.* -> 7 rows.*\n  model.seed: 1234 -> 5\n") as refusal:
+        runs.train("sft", llama, tmp_path / "run", {"model.seed": 5}, **data)
+    assert "a.jsonl" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("in_background", [True, False])
+def test_training_goes_on_during_a_write_and_does_not_change_it(llama, finished, tmp_path, monkeypatch, in_background):
+    save, steps_logged, run = checkpoints.save_pieces, [], tmp_path / "slow"
+
+    def slow_save(folder, pieces, ranks):
+        if in_background and not steps_logged:
+            runs.wait_until(lambda: len((run / "metrics.jsonl").read_text().splitlines()) == 2)
+        steps_logged.append(len((run / "metrics.jsonl").read_text().splitlines()))
+        return save(folder, pieces, ranks)
+
+    monkeypatch.setattr(checkpoints, "save_pieces", slow_save)
+    keys = {"trainer.sft.save_interval": 1, "exp_manager.checkpoint_callback_params.async_save": in_background}
+    runs.train("sft", llama, run, keys)
+    assert (
+        steps_logged[0] == 1 + in_background
+        and runs.read_json(run / "checkpoints/step_00000001/state.json")["step"] == 1
+    )
+    for step in (2, 3):
+        shutil.rmtree(run / f"checkpoints/step_0000000{step}")
+    runs.assert_same_run(runs.train("sft", llama, run, keys).out, finished, exact=True)
+
+
+def test_an_error_lets_the_write_in_flight_finish(llama, tmp_path, monkeypatch):
+    save, step, failed = checkpoints.save_pieces, SFT.step, threading.Event()
+
+    def failing_step(self, batch):
+        if batch.number == 2:
+            threading.Timer(0.2, failed.set).start()
+            raise ValueError("out of luck")
+        return step(self, batch)
+
+    monkeypatch.setattr(checkpoints, "save_pieces", lambda *arguments: failed.wait() and save(*arguments))
+    monkeypatch.setattr(SFT, "step", failing_step)
+    with pytest.raises(ValueError, match="out of luck"):
+        runs.train("sft", llama, tmp_path, {"trainer.sft.save_interval": 1})
+    assert jobs.saved_steps(tmp_path) == [1]
+
+
+@pytest.mark.slow
+def test_twenty_kills_at_random_moments_lose_no_checkpoint_and_change_no_weight(llama, tmp_path, monkeypatch):
+    keys = {"trainer.max_steps": 120, "trainer.sft.save_interval": 1, **runs.layout(dp=2)}
+    keys["exp_manager.checkpoint_callback_params.save_top_k"] = 0  # the most pruning
+    whole, run = runs.train("sft", llama, tmp_path / "whole", keys).out, tmp_path / "run"
+    rng, newest, during_saves = random.Random(0), 0, 0
+
+    def kill(event, step, delay, victims):
+        names = {"write": "checkpoints/*step_*", "publish": "checkpoints/step_*"}
+        runs.wait_until(lambda: len(ranks) == 2)
+        runs.wait_until(lambda: event == "start" or any(int(path.name[-8:]) >= step for path in run.glob(names[event])))
+        time.sleep(delay)
+        for rank in victims:
+            ranks[rank].kill()
+
+    ranks, start = [], ForkServerProcess.start
+    monkeypatch.setattr(ForkServerProcess, "start", lambda process: start(process) or ranks.append(process))
+    for _ in range(20):
+        ranks.clear()
+        event, step = rng.choice(["start", "write", "write", "write", "publish", "publish"]), newest + rng.randint(2, 3)
+        killer = threading.Thread(target=kill, args=(event, step, rng.uniform(0, 0.04), rng.choice([[0], [1], [0, 1]])))
+        killer.start()
+        with pytest.raises(AlignerError, match=r"^rank [01] was killed by SIGKILL$"):
+            runs.train("sft", llama, run, keys)
+        killer.join()
+        during_saves += any(run.glob("checkpoints/.unfinished-*"))
+        before, newest = newest, max(jobs.saved_steps(run), default=0)
+        assert newest >= (step if event == "publish" else before)
+        for checkpoint in run.glob("checkpoints/step_*"):
+            dcp_to_torch_save(checkpoint, tmp_path / "plain.pt")
+    assert during_saves >= 3
+    runs.assert_same_run(runs.train("sft", llama, run, keys).out, whole, exact=True)
+    assert sorted(path.name for path in run.glob("checkpoints/*")) == ["step_00000119", "step_00000120"]
 
 
 @pytest.mark.parametrize(
