@@ -1,0 +1,176 @@
+"""Real Slurm, Open MPI and network namespaces: `make test-cluster`."""
+
+import os
+import signal
+import subprocess
+from contextlib import ExitStack
+
+import psutil
+import pytest
+
+from tests import jobs, runs, slurm
+
+pytestmark = pytest.mark.cluster
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", "2"]
+MPIRUN += ["--mca", "oob_tcp_if_include", "lo"]
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with slurm.cluster(tmp_path_factory.mktemp("slurm")) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def whole(llama, tmp_path_factory):
+    return jobs.uninterrupted(llama, tmp_path_factory.mktemp("whole"))
+
+
+class Batch(jobs.Job):
+    def __init__(self, cluster, folder, script, *words, **environment):
+        self.cluster = cluster
+        options = ["--parsable", "--ntasks=2", f"--output={folder}/slurm.log", f"examples/slurm/{script}.sbatch"]
+        super().__init__(folder, "sbatch", *options, *words, **cluster.environment, **environment)
+        assert self.process.wait() == 0, self.output
+        self.id, self.log = self.output.strip(), folder / "slurm.log"
+        self.log.touch()
+
+    def __exit__(self, *_):
+        self.cluster.ask("scancel", self.id)
+        super().__exit__()
+
+    def is_over(self):
+        return not self.cluster.ask("squeue", "--noheader", f"--jobs={self.id}")
+
+    def wait_for(self, condition):
+        runs.wait_until(lambda: condition() or self.is_over(), 300)
+        assert condition(), self.output
+
+    def end(self, seconds=300):
+        """Its state, and how often it was requeued."""
+        runs.wait_until(lambda: self.is_over() and not self.members(), seconds)
+        described = self.cluster.describe(self.id)
+        return described["JobState"], int(described["Restarts"])
+
+
+def listening_addresses(pids):
+    connections = [each for pid in pids for each in psutil.Process(pid).net_connections()]
+    return {each.laddr.ip for each in connections if each.status == psutil.CONN_LISTEN}
+
+
+def test_slurm_warns_the_shipped_script_which_requeues_until_the_run_is_whole(cluster, llama, whole, tmp_path):
+    with Batch(cluster, tmp_path, "job", *jobs.SCRIPTED, *jobs.sft(llama, tmp_path, "run"), SCRIPTED="wait") as job:
+        assert listening_addresses(job.waiting_ranks(tmp_path / "run")) == {"127.0.0.1"}
+        cluster.ask("scontrol", "update", f"JobId={job.id}", "TimeLimit=5")  # so the script's own --signal is due
+        job.wait_for(lambda: "requeueing" in job.output)
+        cluster.ask("scontrol", "update", f"JobId={job.id}", "TimeLimit=60")
+        assert job.end() == ("COMPLETED", 1), job.output
+    assert "stopped by SIGUSR1 at step 3" in job.output and "resuming from" in job.output
+    runs.assert_same_run(tmp_path / "run", whole, exact=True)
+
+
+def test_a_cancelled_job_saves_and_is_not_requeued(cluster, llama, whole, tmp_path):
+    with Batch(cluster, tmp_path, "job", *jobs.SCRIPTED, *jobs.sft(llama, tmp_path, "run"), SCRIPTED="wait") as job:
+        job.waiting_ranks(tmp_path / "run")
+        cluster.ask("scancel", job.id)
+        assert job.end() == ("CANCELLED", 0), job.output
+    assert "stopped by SIGTERM at step 3" in job.output, job.output
+    jobs.assert_goes_on_to(whole, llama, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("command", "warns", "expected"),
+    [
+        ("exit 3", False, ("FAILED", 0)),
+        ("""echo '{"out": "a", "model": "a/model"}'""", False, ("COMPLETED", 0)),
+        ("""echo '{"out": "a", "stopped": "SIGTERM"}'""", False, ("COMPLETED", 0)),
+        ("""echo '{"out": "a", "stopped": "max_time_per_run"}'""", False, ("FAILED", 1)),
+        ('[ -n "$SLURM_RESTART_COUNT" ] || { echo starting; exec sleep 100; }', True, ("COMPLETED", 1)),
+    ],
+    ids=["failed", "finished", "told-to-end", "never-finished", "warned-while-starting"],
+)
+def test_when_the_script_requeues(cluster, tmp_path, command, warns, expected):
+    with Batch(cluster, tmp_path, "job", "sh", "-c", command, MAX_REQUEUES="1") as job:
+        if warns:
+            job.wait_for(lambda: job.output.count("starting") == 2)
+            cluster.ask("scancel", "--batch", "--signal=USR1", job.id)
+        assert job.end() == expected, job.output
+
+
+@pytest.mark.parametrize(
+    ("launcher", "fault", "causes"),
+    [
+        ("srun", "raise-unnoticed 1", ["ValueError: out of luck"]),
+        ("srun", "kill 1", ["error: rank 1 on"]),
+        ("srun", "kill-unnoticed 0", ["error: rank 0 ended"]),
+        ("mpirun", "refuse 1", ["error: a bad row"]),
+        ("mpirun", "kill 1", ["error: rank 1 on", "rank 1 with PID"]),
+    ],
+)
+def test_a_failing_rank_ends_the_job(request, llama, tmp_path, launcher, fault, causes):
+    """This srun is not told to end the other tasks."""
+    jobs.require(launcher)
+    environment = request.getfixturevalue("cluster").environment if launcher == "srun" else {}
+    words = [*(["srun", "--ntasks=2"] if environment else MPIRUN), *jobs.SCRIPTED, *jobs.sft(llama, tmp_path, "run")]
+    with jobs.Job(tmp_path, *words, SCRIPTED=fault, **environment) as job:
+        jobs.assert_fails_whole(job, tmp_path / "run", *causes)
+
+
+def test_mpirun_trains_and_passes_a_signal_on(llama, whole, tmp_path):
+    jobs.require("mpirun")
+    with jobs.Job(tmp_path, *MPIRUN, *jobs.SCRIPTED, *jobs.sft(llama, tmp_path, "run"), SCRIPTED="wait") as job:
+        assert listening_addresses(job.waiting_ranks(tmp_path / "run")) == {"127.0.0.1"}
+        job.process.send_signal(signal.SIGUSR1)
+        assert job.end() == 0 and job.output.count('"stopped": "SIGUSR1"') == 1, job.output
+    jobs.assert_goes_on_to(whole, llama, tmp_path)
+
+
+@pytest.fixture
+def nodes():
+    """Two network namespaces, joined by one cable and by nothing else."""
+    jobs.require("ip")
+    names = [f"nemo-aligner-{os.getpid()}-{number}" for number in (1, 2)]
+
+    def ip(words):
+        subprocess.run(["ip", *words.split()], check=True)
+
+    with ExitStack() as stack:
+        for name in names:
+            ip(f"netns add {name}")
+            stack.callback(ip, f"netns delete {name}")
+        ip(f"link add cable netns {names[0]} type veth peer name cable netns {names[1]}")
+        for number, name in enumerate(names, 1):
+            for words in (f"address add 10.0.0.{number}/24 dev cable", "link set cable up", "link set lo up"):
+                ip(f"-n {name} {words}")
+        yield names
+
+
+def start_agents(stack, nodes, folder, words, **environment):
+    options = ["--nnodes=2", "--nproc-per-node=1", "--master-addr=10.0.0.1"]
+    commands = [
+        ["ip", "netns", "exec", name, *jobs.torchrun(*options, f"--node-rank={n}")] for n, name in enumerate(nodes)
+    ]
+    return [
+        stack.enter_context(
+            jobs.Job(folder, *command, *jobs.SCRIPTED, *words, GLOO_SOCKET_IFNAME="cable", **environment)
+        )
+        for command in commands
+    ]
+
+
+def test_two_torchrun_agents_in_two_network_namespaces_train_as_one_job(nodes, llama, whole, tmp_path):
+    with ExitStack() as stack:
+        first, second = start_agents(stack, nodes, tmp_path, jobs.sft(llama, tmp_path, "run"))
+        assert (first.end(), second.end()) == (0, 0), first.output + second.output
+    assert "sft 6/6" in first.output and "sft 6/6" not in second.output
+    runs.assert_same_run(tmp_path / "run", whole, exact=True)
+
+
+def test_a_node_that_falls_silent_ends_the_job(nodes, llama, tmp_path):
+    with ExitStack() as stack:
+        first, second = start_agents(stack, nodes, tmp_path, jobs.sft(llama, tmp_path, "run"), SCRIPTED="wait")
+        first.waiting_ranks(tmp_path / "run")
+        subprocess.run(["ip", "-n", nodes[1], "link", "set", "cable", "down"], check=True)
+        (tmp_path / "run/failed").touch()
+        jobs.assert_fails_whole(first, tmp_path / "run", "error: rank 1 on")
+        jobs.assert_fails_whole(second, tmp_path / "run", "error: rank 0 ended")
