@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import count
 from pathlib import Path
 
@@ -54,13 +54,17 @@ def find_damage(checkpoint: Path, ranks: Group) -> str | None:
 
 
 class Checkpoints:
-    """Its constructor is collective, and so are `to_resume`, `save` and `wait`."""
+    """`to_resume`, `save` and `wait` are collective."""
 
     def __init__(self, run_folder: Path, settings: ExperimentSettings, ranks: Group) -> None:
         self.folder, self.settings, self.ranks = run_folder / "checkpoints", settings, ranks
         self.keep = settings.checkpoint_callback_params
-        self._writers, self._background = side_group(ranks), Background()
+        self._background = Background()
         self._damaged: list[Path] = []
+
+    @cached_property
+    def _side_group(self) -> Group:
+        return side_group(self.ranks)
 
     def to_resume(self) -> Path | None:
         """The newest one that is whole."""
@@ -109,9 +113,9 @@ class Checkpoints:
         if in_background:
             pieces = [replace(piece, data=piece.data.detach().to("cpu", copy=True)) for piece in pieces]
             tensors = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
-            self._background.start(partial(self._write, target, dump_state(state), pieces, tensors))
+            self._background.start(partial(self._write, self._side_group, target, dump_state(state), pieces, tensors))
         else:
-            self._write(target, dump_state(state), pieces, tensors)
+            self._write(self.ranks, target, dump_state(state), pieces, tensors)
         return target
 
     def wait(self) -> list[int]:
@@ -134,9 +138,11 @@ class Checkpoints:
             raise
         self.wait()
 
-    def _write(self, target: Path, state: bytes, pieces: Iterable[Piece], tensors: dict[str, Tensor]) -> None:
+    def _write(
+        self, ranks: Group, target: Path, state: bytes, pieces: Iterable[Piece], tensors: dict[str, Tensor]
+    ) -> None:
         with writing(target, publishes=self.ranks.is_first) as staging:
-            measured = self._writers.gather_objects(checksums.measure(save_pieces(staging, pieces, self._writers)))
+            measured = ranks.gather_objects(checksums.measure(save_pieces(staging, pieces, ranks)))
             if self.ranks.is_first:
                 (staging / "state.json").write_bytes(state)
                 if tensors:
