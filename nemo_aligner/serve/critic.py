@@ -32,8 +32,9 @@ from nemo_aligner.serve.reward import ServedReward
 from nemo_aligner.serve.sequences import SequenceReader
 from nemo_aligner.serve.server import Front, Service
 from nemo_aligner.serve.triton import triton_front
-from nemo_aligner.training.checkpoints import Checkpoints, RunState, read_state
+from nemo_aligner.training.checkpoints import Checkpoints, find_damage
 from nemo_aligner.training.folder import claim_folder, discard
+from nemo_aligner.training.state import RunState, read_state
 
 _REMEMBERED_UPDATES = 4096
 
@@ -132,7 +133,7 @@ class CriticService(Service):
         checkpoints, engine = self._checkpoints(run), self._critic.engine
         step = engine.counters.updates if step is None else step
         state = RunState("critic", "", self.settings.model_dump(mode="json"), step, model_fingerprints=self._identity)
-        log.info("saved %s", checkpoints.save(state, {"critic": engine}, {}))
+        checkpoints.save(state, {"critic": engine}, {})
         if self.world.group.is_first:
             steps = checkpoints.steps()
             for old in set(steps) - {step, *(steps[-2:] if keep is None else keep)}:
@@ -141,6 +142,9 @@ class CriticService(Service):
     def restore(self, session: int | None, run: int | None, step: int) -> None:
         """Step 0 is the start."""
         checkpoints = self._checkpoints(run)
+        path, ranks = _path(checkpoints, step), self.world.group
+        if step and ranks.from_first(path.is_dir()) and (damage := find_damage(path, ranks)):
+            raise InputError(f"{path} is damaged: {damage}. To go back further, move the actor's {path.name} away")
         state = self.world.group.first_does(lambda: self._saved_state(checkpoints, step)) if step else None
         self._session, self._done = None, {}
         if state:
