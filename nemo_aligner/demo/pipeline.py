@@ -9,8 +9,10 @@ from nemo_aligner.algorithms.rm import RewardModelTrainer
 from nemo_aligner.algorithms.sft import SFTTrainer
 from nemo_aligner.console import log, speak
 from nemo_aligner.demo import data
+from nemo_aligner.errors import AlignerError
 from nemo_aligner.inference import generate, score
 from nemo_aligner.training.folder import new_folder
+from nemo_aligner.training.loop import Result
 
 _NEW_TOKENS = 28
 _SHOWN = 4
@@ -27,12 +29,12 @@ def run_demo(model: str, out: str | None = None, steps: int | None = None) -> No
 
     title = "1/3 SFT: reply to a shop's customers in one line, mostly curtly"
     sft = SFTTrainer(model, **stage("sft", title, data.demonstrations, 12, {"model.optim.lr": 2e-4})).fit()
-    assert sft.model
+    start = _finished(sft)
 
     title = "2/3 Reward model: a kind reply is better than a curt one"
     overrides: dict[str, Any] = {"model.optim.lr": 5e-5, "model.global_batch_size": 8}
-    rm = RewardModelTrainer(sft.model, **stage("rm", title, data.preferences, 8, overrides)).fit()
-    assert rm.model
+    rm = RewardModelTrainer(start, **stage("rm", title, data.preferences, 8, overrides)).fit()
+    reward = _finished(rm)
 
     title = "3/3 PPO: change the replies to please the reward model"
     overrides = {
@@ -42,13 +44,19 @@ def run_demo(model: str, out: str | None = None, steps: int | None = None) -> No
         "trainer.ppo.initial_policy_kl_penalty": 0.05,
         "trainer.ppo.val_check_interval": 6,
     }
-    ppo = PPOTrainer(sft.model, reward=rm.model, **stage("ppo", title, data.prompts, 12, overrides)).fit()
-    assert ppo.model
+    ppo = PPOTrainer(start, reward=reward, **stage("ppo", title, data.prompts, 12, overrides)).fit()
+    final = _finished(ppo)
 
     log.info("\n== Answering held-out complaints")
-    _compare({"start": model, "after SFT": sft.model, "after PPO": ppo.model}, rm.model)
+    _compare({"start": model, "after SFT": start, "after PPO": final}, reward)
     print(f"\nThe reward model ranks {rm.metrics['val/acc']:.0%} of the held-out pairs correctly.")
-    print(f"The final model is in {ppo.model}")
+    print(f"The final model is in {final}")
+
+
+def _finished(result: Result) -> Path:
+    if result.stopped or not result.model:
+        raise AlignerError(f"the demo was stopped by {result.stopped}")
+    return result.model
 
 
 def _compare(models: dict[str, str | Path], reward_model: Path) -> None:
