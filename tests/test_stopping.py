@@ -1,8 +1,10 @@
 """Signals and the time limit, at each stage of a run."""
 
 import itertools
+import multiprocessing
 import os
 import signal
+import time
 
 import pytest
 
@@ -68,10 +70,27 @@ def test_a_step_whose_validation_is_put_off_keeps_its_samples(llama, tmp_path, m
     runs.assert_same_run(runs.train("ppo", llama, tmp_path / "run", keys, val=val).out, whole.out, exact=True)
 
 
+def test_a_reward_function_can_terminate_its_own_workers(llama, tmp_path):
+    context, statuses = multiprocessing.get_context("fork"), []
+
+    def reward(prompts):
+        started = context.Event()
+        worker = context.Process(target=lambda: started.set() or time.sleep(20))
+        worker.start()
+        started.wait()
+        worker.terminate()
+        worker.join()
+        statuses.append(worker.exitcode)
+        return [0.0] * len(prompts)
+
+    assert runs.train("grpo", llama, tmp_path, {"trainer.max_steps": 1}, reward=reward).stopped is None
+    assert statuses == [-signal.SIGTERM]
+
+
 def test_without_checkpoints_a_signal_exports_what_has_been_trained(llama, tmp_path, monkeypatch):
     count_calls(monkeypatch, SFT, "step", 2)
     result = runs.train("sft", llama, tmp_path, {"exp_manager.create_checkpoint_callback": False})
-    assert (result.step, result.model, result.stopped) == (2, tmp_path / "model", None)
+    assert (result.step, result.model, result.stopped) == (2, tmp_path / "model", "SIGTERM")
 
 
 @pytest.mark.parametrize("by", ["signal", "time"])

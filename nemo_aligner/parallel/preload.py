@@ -5,7 +5,7 @@ import torch.distributed.checkpoint
 import torch.utils.tensorboard  # noqa: F401
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig  # noqa: F401
 
-from nemo_aligner.parallel.signals import STOP_SIGNALS, ignore_until_fork
+from nemo_aligner.parallel.signals import STOP_SIGNALS, handle
 
 # Slurm and `kill -- -PGID` signal every process of a job, and the ranks' exit statuses would be lost with the server.
-ignore_until_fork(STOP_SIGNALS)
+handle(STOP_SIGNALS, lambda _: None)

@@ -35,12 +35,12 @@ class Result:
     out: Path
     """The run's folder."""
     model: Path | None
-    """The exported model, or None if the run stopped early."""
+    """The exported model, or None if the run stopped early and repeating it will go on."""
     step: int
     metrics: Metrics
     """Those of the last step."""
     stopped: str | None = None
-    """Why the run stopped early, if repeating it will go on: `SIGTERM`, `SIGUSR1` or `max_time_per_run`."""
+    """Why the run stopped early, if it did: `SIGTERM`, `SIGUSR1` or `max_time_per_run`."""
 
 
 def _finite(metrics: Metrics) -> Metrics:
@@ -104,9 +104,9 @@ class Loop:
         # Without checkpoints, what has been trained would be lost unless it is exported.
         if is_unfinished and (self.settings.exp_manager.create_checkpoint_callback or state.step == first_step):
             return self._stopped(total)
-        if is_unfinished:
-            log.info("stopped by %s at step %d of %d", self.stop.reason, state.step, total)
-        return Result(self.folder, export(self.algorithm, self.folder), state.step, state.metrics)
+        if stopped := self.stop.reason if is_unfinished else None:
+            log.info("stopped by %s at step %d of %d", stopped, state.step, total)
+        return Result(self.folder, export(self.algorithm, self.folder), state.step, state.metrics, stopped)
 
     def _stopped(self, total: int) -> Result:
         log.info(
