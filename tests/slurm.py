@@ -1,4 +1,4 @@
-"""A real Slurm cluster of one node, on loopback, with all its files in one folder."""
+"""A real Slurm cluster on this machine's loopback, with all its files in one folder."""
 
 import os
 import socket
@@ -11,15 +11,14 @@ PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "srun")
 CONFIGURATION = """
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
-SlurmctldPort={ports[0]}
-SlurmdPort={ports[1]}
+SlurmctldPort={port}
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 SlurmUser=root
 AuthInfo=socket={folder}/munge.socket,cred_expire=10
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool
+SlurmdSpoolDir={folder}/spool/%n
 SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
+SlurmdPidFile={folder}/slurmd-%n.pid
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
@@ -28,7 +27,7 @@ SelectType=select/cons_tres
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 SlurmdParameters=config_overrides
 ReturnToService=2
-NodeName={host} NodeAddr=127.0.0.1 CPUs=8
+{nodes}
 PartitionName=all Nodes=ALL Default=YES
 """
 
@@ -46,10 +45,12 @@ class Cluster:
 
 
 @contextmanager
-def cluster(folder):
+def cluster(folder, nodes=1):
     jobs.require(*PROGRAMS)
-    host, ports = socket.gethostname().partition(".")[0], (jobs.free_port(), jobs.free_port())
-    (folder / "slurm.conf").write_text(CONFIGURATION.format(host=host, ports=ports, folder=folder))
+    host, names = socket.gethostname().partition(".")[0], [f"n{number + 1}" for number in range(nodes)]
+    lines = [f"NodeName={name} NodeHostname={host} NodeAddr=127.0.0.1 Port={jobs.free_port()} CPUs=8" for name in names]
+    text = CONFIGURATION.format(host=host, port=jobs.free_port(), folder=folder, nodes="\n".join(lines))
+    (folder / "slurm.conf").write_text(text)
     (folder / "munge.key").touch(mode=0o600)
     (folder / "munge.key").write_bytes(os.urandom(128))
     for name in ("state", "spool"):
@@ -61,7 +62,7 @@ def cluster(folder):
             jobs.Job(folder, "munged", "--foreground", "--force", f"--key-file={folder}/munge.key", *munge)
         )
         runs.wait_until((folder / "munge.socket").exists)
-        for name in ("slurmctld", "slurmd"):
-            daemon = daemons.enter_context(jobs.Job(folder, name, "-D", **started.environment))
+        for words in (["slurmctld"], *(["slurmd", "-N", name] for name in names)):
+            daemon = daemons.enter_context(jobs.Job(folder, *words, "-D", **started.environment))
         daemon.wait_for(lambda: started.ask("sinfo", "--noheader", "--format=%T") == "idle")
         yield started

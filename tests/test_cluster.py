@@ -1,14 +1,17 @@
 """Real Slurm, Open MPI and network namespaces: `make test-cluster`."""
 
 import os
+import shlex
 import signal
 import subprocess
+import sys
 from contextlib import ExitStack
 
 import psutil
 import pytest
 
-from tests import jobs, runs, slurm
+from nemo_aligner.cli.main import main
+from tests import jobs, runs, slurm, tiny
 
 pytestmark = pytest.mark.cluster
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", "2"]
@@ -27,9 +30,9 @@ def whole(llama, tmp_path_factory):
 
 
 class Batch(jobs.Job):
-    def __init__(self, cluster, folder, script, *words, **environment):
+    def __init__(self, cluster, folder, script, *words, size=("--ntasks=2",), **environment):
         self.cluster = cluster
-        options = ["--parsable", "--ntasks=2", f"--output={folder}/slurm.log", f"examples/slurm/{script}.sbatch"]
+        options = ["--parsable", *size, f"--output={folder}/slurm.log", f"examples/slurm/{script}.sbatch"]
         super().__init__(folder, "sbatch", *options, *words, **cluster.environment, **environment)
         assert self.process.wait() == 0, self.output
         self.id, self.log = self.output.strip(), folder / "slurm.log"
@@ -78,13 +81,81 @@ def test_a_cancelled_job_saves_and_is_not_requeued(cluster, llama, whole, tmp_pa
     jobs.assert_goes_on_to(whole, llama, tmp_path)
 
 
+@pytest.fixture
+def ppo(cluster, tmp_path):
+    """Submits the PPO script, with the scripted command as `nemo-aligner`."""
+    (tmp_path / "nemo-aligner").write_text(f'#!/bin/sh\nexec {shlex.join(jobs.SCRIPTED)} "$@"\n')
+    (tmp_path / "nemo-aligner").chmod(0o755)
+    variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SCRIPTED": "wait"}
+    variables |= {name: str(jobs.free_port()) for name in ("CRITIC_PORT", "GENERATE_PORT")}
+    return lambda *words, **more: Batch(cluster, tmp_path, "ppo", *words, **variables, **more)
+
+
+def test_ppo_and_its_servers_are_requeued_together(cluster, ppo, llama, reward_model, tmp_path):
+    prompts = tiny.write_rows(tmp_path / "prompts.jsonl", tiny.prompt_rows(20))
+    keys = runs.PPO | {"trainer.max_steps": 5, "model.global_batch_size": 8, "model.optim.name": "sgd"}
+    words = [f"--train={prompts}", "model.optim.lr=0.05", *(f"{key}={value}" for key, value in keys.items())]
+    critic = ["optim.name=sgd", "optim.lr=0.004", "global_batch_size=4"]
+    with ppo(
+        llama, reward_model, tmp_path / "run", *words, CRITIC_ARGS=" ".join(f"model.{key}" for key in critic)
+    ) as job:
+        job.waiting_ranks(tmp_path / "run/actor")
+        cluster.ask("scancel", "--batch", "--signal=USR1", job.id)
+        assert job.end(600) == ("COMPLETED", 1), job.output
+    assert "stopped by SIGUSR1 at step 3" in job.output and job.output.count("server has stopped") == 4, job.output
+    alone = ["ppo", f"--model={llama}", f"--reward={reward_model}", f"--out={tmp_path / 'alone'}", *words]
+    assert main([*alone, *(f"critic.{key}" for key in critic)]) == 0
+    runs.assert_same_run(tmp_path / "run/actor", tmp_path / "alone")
+
+
+PLACED = """
+import json, os, sys, time
+from nemo_aligner.launcher import read_placement
+
+place, role = read_placement(), sys.argv[2] if sys.argv[1] == "serve" else "actor"
+facts = [os.environ["SLURMD_NODENAME"], place and vars(place), sys.argv[1:], os.environ["NEMO_ALIGNER_TOKEN"]]
+with open(f"{os.path.dirname(__file__)}/{role}-{place.rank if place else 0}.json", "w") as file:
+    json.dump(facts, file)
+time.sleep(3 if role == "actor" else 300)
+"""
+
+
+def test_on_several_nodes_each_server_gets_its_own(tmp_path):
+    """Four slurmds on this machine, and a stand-in for the command that notes where it was started."""
+    (tmp_path / "nemo-aligner").write_text(f"#!{sys.executable}\n{PLACED}")
+    (tmp_path / "nemo-aligner").chmod(0o755)
+    size, path = ("--nodes=4", "--ntasks-per-node=2"), f"{tmp_path}:{os.environ['PATH']}"
+    with (
+        slurm.cluster(tmp_path, nodes=4) as cluster,
+        Batch(cluster, tmp_path, "ppo", "m", "r", "o o", size=size, PATH=path) as job,
+    ):
+        assert job.end() == ("COMPLETED", 0), job.output
+    seen = {file.stem: runs.read_json(file) for file in tmp_path.glob("*-?.json")}
+    nodes = {name: node for name, (node, *_) in seen.items()}
+    assert nodes == {
+        "critic-0": "n4",
+        "generate-0": "n3",
+        **{f"actor-{rank}": f"n{rank // 2 + 1}" for rank in range(4)},
+    }
+    _, place, words, token = seen["actor-3"]
+    assert place == seen["actor-0"][1] | {"rank": 3, "local_rank": 1, "size": 4, "local_size": 2, "host": "n1"}
+    assert {"o o/actor", "remote_critic_rm.critic.ip=n4", "model.ppo.generation_url=http://n3:8000"} <= set(words)
+    assert seen["critic-0"][1] is None and seen["critic-0"][3] == token and len(token) == 48 and token not in job.output
+
+
+def test_a_server_that_cannot_start_ends_the_ppo_job(ppo, tmp_path):
+    (tmp_path / "nemo-aligner").write_text('#!/bin/sh\n[ "$2" = critic ] && exit 2\nexec sleep 1000\n')
+    with ppo("model", "reward", "run", GENERATE="0") as job:
+        assert job.end() == ("FAILED", 0) and "the critic server ended with status 2" in job.output, job.output
+
+
 @pytest.mark.parametrize(
     ("command", "warns", "expected"),
     [
         ("exit 3", False, ("FAILED", 0)),
         ("""echo '{"out": "a", "model": "a/model"}'""", False, ("COMPLETED", 0)),
-        ("""echo '{"out": "a", "stopped": "SIGTERM"}'""", False, ("COMPLETED", 0)),
-        ("""echo '{"out": "a", "stopped": "max_time_per_run"}'""", False, ("FAILED", 1)),
+        ("""echo '{"out": "a", "model": null, "stopped": "SIGTERM"}'""", False, ("COMPLETED", 0)),
+        ("""echo '{"out": "a", "model": null, "stopped": "max_time_per_run"}'""", False, ("FAILED", 1)),
         ('[ -n "$SLURM_RESTART_COUNT" ] || { echo starting; exec sleep 100; }', True, ("COMPLETED", 1)),
     ],
     ids=["failed", "finished", "told-to-end", "never-finished", "warned-while-starting"],

@@ -41,7 +41,7 @@ result=$(grep -o '{"out": .*}$' "$results" | tail -n 1)
 rm -f "$results"
 case $result in
 *'"stopped": "SIGTERM"'*) unfinished= ;;
-*'"stopped": "'*) unfinished=1 ;;
+*'"model": null'*) unfinished=1 ;;
 *) ((status != 0)) && unfinished=$warned || unfinished= ;;
 esac
 

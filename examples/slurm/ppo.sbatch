@@ -45,7 +45,6 @@ fi
 # In the environment, where `ps` and `squeue` do not show it.
 export NEMO_ALIGNER_TOKEN=${NEMO_ALIGNER_TOKEN:-$(od -An -N24 -tx1 /dev/urandom | tr -d ' \n')}
 
-servers=()
 serve() { # NODE SRUN_OPTIONS KIND ARGUMENTS...
     local options
     read -ra options <<<"$2"
@@ -55,21 +54,24 @@ serve() { # NODE SRUN_OPTIONS KIND ARGUMENTS...
             nemo-aligner serve "${@:3}" --host "$listen" >&2
         status=$?
         if ((status != 0 && status != 128 + 15)); then # the actor might wait half an hour for it to start
-            echo "error: the $3 server ended with status $status, so the job's other steps are killed" >&2
-            scancel --quiet --signal=KILL "$SLURM_JOB_ID"
+            echo "error: the $3 server ended with status $status" >&2
+            kill -USR2 $$
         fi
     } &
-    servers+=($!)
 }
 
 # The warning before the time limit goes to the actor alone, so the servers are there for its last save.
 stop_servers() {
     trap - EXIT
+    trap '' USR2
     scancel --quiet --signal=TERM "$SLURM_JOB_ID" # every step, but not this script
-    wait "${servers[@]}"
+    for _ in {1..120}; do # then the job's end kills them
+        [[ -z $(jobs -rp) ]] || sleep 1
+    done
 }
 before_requeue() { stop_servers; }
 trap stop_servers EXIT
+trap 'trap - EXIT && exit 1' USR2 # a server has failed. Slurm ends the other steps with the job.
 
 serve "$critic_node" "${SRUN_OPTIONS:-}" critic \
     --model "$reward_model" --out "$out/critic" --port "$critic_port" "${critic_args[@]}"
