@@ -1,7 +1,9 @@
 # PPO with its servers, on one machine with three GPUs. See docs/cluster.md.
 #
 #   export NEMO_ALIGNER_TOKEN=$(openssl rand -hex 24) WORKSPACE=$PWD
-#   MODEL=sft/model REWARD_MODEL=rm/model TRAIN=prompts.jsonl docker compose -f docker/compose.yaml up --exit-code-from actor
+#   export MODEL=sft/model REWARD_MODEL=rm/model TRAIN=prompts.jsonl
+#   docker compose -f docker/compose.yaml build
+#   docker compose -f docker/compose.yaml up --exit-code-from actor
 #
 # No port is published: only these containers reach the servers.
 name: nemo-aligner-ppo
