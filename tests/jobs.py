@@ -4,16 +4,15 @@ import contextlib
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import time
 from pathlib import Path
 
 import pytest
-import torch
 
 from nemo_aligner.cli.main import main
 from tests import runs, tiny
+from tests.servers import free_port
 
 SCRIPTED = runs.python(Path(__file__).with_name("scripted.py"))
 LOST_CONNECTION = ("Connection closed", "Connection reset", "gloo/transport")
@@ -24,11 +23,6 @@ def require(*programs):
     missing = [name for name in programs if not shutil.which(name)] + ["root"] * (os.geteuid() != 0)
     if missing:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {', '.join(missing)}")
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def torchrun(*options):
@@ -127,7 +121,3 @@ def assert_goes_on_to(whole, model, folder):
     assert main([*sft(model, folder, "run"), "--devices=2"]) == 0
     assert runs.series(run, "train/step_time")[:3] == times
     runs.assert_same_run(run, whole, exact=True)
-
-
-def assert_same_weights(run, whole):
-    torch.testing.assert_close(runs.weights(run / "model"), runs.weights(whole / "model"), rtol=0, atol=0)

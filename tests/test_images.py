@@ -27,7 +27,7 @@ RUN python3 -m pip install --no-cache-dir --no-compile torch=={{torch}} \\
 
 
 def run(*words):
-    environment = os.environ | {"BUILDAH_ISOLATION": "chroot"}
+    environment = {"STORAGE_DRIVER": "vfs", **os.environ, "BUILDAH_ISOLATION": "chroot"}  # overlay is faster
     done = subprocess.run(list(map(str, words)), capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     return done.stdout
@@ -47,7 +47,7 @@ def pip_volumes(folder):
 
 class Builder:
     def __init__(self, folder):
-        self.buildah = ["buildah", "--storage-driver=vfs", f"--root={folder}/storage", f"--runroot={folder}/state"]
+        self.buildah = ["buildah", f"--root={folder}/storage", f"--runroot={folder}/state"]
         self.volumes = pip_volumes(folder)
 
     def build(self, file, context, tag, *options):
@@ -71,7 +71,9 @@ def builder(tmp_path_factory):
     builder = Builder(folder)
     builder.build(folder / "Base", folder / "root", "base")
     yield builder
-    shutil.rmtree(folder)
+    run(*builder.buildah, "rm", "--all")
+    run(*builder.buildah, "rmi", "--all", "--force")
+    shutil.rmtree(folder / "root")
 
 
 def version_in(inside, python, package):
