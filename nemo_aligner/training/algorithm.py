@@ -135,7 +135,8 @@ class Algorithm(ABC, Generic[C, Item]):
         made = {
             name: value
             for name, value in vars(self).items()
-            if name not in ("world", "given", "dtype", "loss", "datasets", "should_stop") and not isinstance(value, Settings)
+            if name not in ("world", "given", "dtype", "loss", "datasets", "should_stop")
+            and not isinstance(value, Settings)
         }
         return read, made, self.source.spec.vocab_size
 
