@@ -81,6 +81,14 @@ def test_a_cancelled_job_saves_and_is_not_requeued(cluster, llama, whole, tmp_pa
     jobs.assert_goes_on_to(whole, llama, tmp_path)
 
 
+def test_a_cancelled_job_has_time_for_a_slow_save(cluster, tmp_path):
+    save = f"trap 'sleep 10; touch {tmp_path}/saved; exit' TERM; echo training; while :; do sleep 0.1; done"
+    with Batch(cluster, tmp_path, "job", "sh", "-c", save) as job:
+        job.wait_for(lambda: job.output.count("training") == 2)
+        cluster.ask("scancel", job.id)
+        assert job.end() == ("CANCELLED", 0) and (tmp_path / "saved").exists(), job.output
+
+
 @pytest.fixture
 def ppo(cluster, tmp_path):
     """Submits the PPO script, with the scripted command as `nemo-aligner`."""
