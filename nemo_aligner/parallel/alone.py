@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import socket
 from typing import Any
 from unittest import mock
 
@@ -10,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from nemo_aligner.parallel.group import Group
+from nemo_aligner.parallel.process import loopback_variables
 
 
 def lone_handle(world: Group, device: torch.device) -> Any:
@@ -17,8 +17,7 @@ def lone_handle(world: Group, device: torch.device) -> Any:
     if world.size > 1:
         return dist.new_subgroups(group_size=1)[0]
     if not dist.is_initialized():
-        loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "")
-        with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME=loopback):  # gloo listens even without peers
+        with mock.patch.dict(os.environ, loopback_variables()):  # gloo listens even without peers
             backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())

@@ -34,7 +34,7 @@ def join_world(place: Placement, meeting_file: str | None = None) -> Iterator[Wo
         return
     if not dist.is_initialized():
         if place.is_local:
-            _stay_on_loopback()
+            os.environ.update({name: x for name, x in loopback_variables().items() if name not in os.environ})
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         if meeting_file or place.launcher == "torchrun":
             method = f"file://{meeting_file}" if meeting_file else "env://"
@@ -74,10 +74,10 @@ def _meet(place: Placement) -> dist.Store:
     return store
 
 
-def _stay_on_loopback() -> None:
-    loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
-    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if loopback else ():
-        os.environ.setdefault(variable, str(loopback))
+def loopback_variables() -> dict[str, str]:
+    """What keeps gloo and NCCL from listening on a network."""
+    names = (name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
+    return {variable: name for name in names for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
 
 
 def _choose_device(local_rank: int) -> torch.device:

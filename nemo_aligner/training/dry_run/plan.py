@@ -121,7 +121,7 @@ def _saves_on_the_way(settings: RunSettings, steps: int | None, per_epoch: int |
     if not (interval and manager.create_checkpoint_callback):
         return False
     every = interval * (per_epoch or 0) if isinstance(interval, float) else interval
-    return dict(manager.checkpoint_callback_params).get("async_save", False) and (steps is None or every < steps)
+    return manager.checkpoint_callback_params.async_save and (steps is None or every < steps)
 
 
 def _own_memory() -> int:

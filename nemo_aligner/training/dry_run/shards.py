@@ -34,7 +34,9 @@ class Split:
     @classmethod
     def of(cls, layout: LayoutSettings, ranks: int) -> "Split":
         tp, pp = layout.tensor_model_parallel_size, layout.pipeline_model_parallel_size
-        return cls(ranks, tp, pp, layout.chunks, None if layout.engine == "torch" else layout.expert_model_parallel_size)
+        return cls(
+            ranks, tp, pp, layout.chunks, None if layout.engine == "torch" else layout.expert_model_parallel_size
+        )
 
     @property
     def dp(self) -> int:
