@@ -178,3 +178,8 @@ def test_each_algorithm_applies_the_weights_to_a_sampler_that_may_differ(llama, 
 
     monkeypatch.setattr(LocalSampler, "generate", overconfident)
     assert grad_norm(2.0) == pytest.approx(grad_norm(None) / 4, rel=0.1)
+
+
+def test_an_address_without_its_scheme_is_pointed_out(llama, tmp_path):
+    with pytest.raises(InputError, match="write it as http://localhost:5555"):
+        runs.train("grpo", llama, tmp_path, reward="localhost:5555")

@@ -50,7 +50,7 @@ def client(server):
 
 
 def test_the_openai_client_chats_with_a_trained_model(client):
-    name = client.models.list().data[0].id
+    name = client.models.retrieve(client.models.list().data[0].id).id
     for question, answer in ANSWERS.items():
         request = {"model": name, "temperature": 0, "messages": [tiny.user([{"type": "text", "text": question}])]}
         reply = client.chat.completions.create(**request, logprobs=True)
@@ -64,6 +64,12 @@ def test_the_openai_client_chats_with_a_trained_model(client):
     chunks = client.chat.completions.create(**request, stream=True, stop="sat on")
     assert "".join(each.choices[0].delta.content for each in chunks) == "the cat "
     assert client.chat.completions.create(**request, max_completion_tokens=2).choices[0].finish_reason == "length"
+    hot = client.chat.completions.create(**request | {"temperature": 50, "top_p": 0})
+    assert hot.choices[0].message.content == ANSWERS["what is red"]
+    with pytest.raises(openai.BadRequestError, match=r"messages\.0\.content.*not images"):
+        client.chat.completions.create(
+            model=name, messages=[tiny.user([{"type": "image_url", "image_url": {"url": "data:,"}}])]
+        )
 
 
 def test_32_clients_with_their_own_sampling_get_transformers_logprobs(client, server, trained):

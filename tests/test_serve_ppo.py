@@ -1,5 +1,6 @@
 """PPO against real servers: the in-process run's result, through lost replies, kills and restarts."""
 
+import shutil
 import signal
 import time
 
@@ -12,7 +13,7 @@ from transformers import AutoModelForSequenceClassification
 
 from nemo_aligner import AlignerError, InputError
 from tests import runs, tiny
-from tests.servers import Server, free_port, lossy_relay, running
+from tests.servers import Server, free_port, lossy_relay, post, running
 
 pytestmark = pytest.mark.slow
 
@@ -61,6 +62,7 @@ def test_separate_servers_at_pp2_give_the_in_process_run(llama, reward_model, ex
     keys = [f"pretrained_checkpoint.restore_from_path={reward_model}", f"trainer.ppo.port={port}", "trainer.devices=2"]
     keys += ["trainer.ppo.combine_rm_and_critic_server=False", "model.pipeline_model_parallel_size=2"]
     keys += [f"exp_manager.explicit_log_dir={tmp_path / 'critic'}", "trainer.ppo.inference_micro_batch_size=2"]
+    keys += ["++model.reward_model_type=regression", "++model.regression.num_attributes=1", "model.data.seq_length=256"]
     critic = Server(None, None, *keys, *words(CRITIC | SCALE), port=port, script="serve_ppo_critic.py")
     with running(critic, Server("reward", reward_model, *words(SCALE))) as (_, reward):
         apart = combined | {"remote_critic_rm.critic.port": port}
@@ -119,13 +121,38 @@ def test_upstreams_wire_format_trains_as_transformers_does(reward_model, servers
     )
 
 
+def test_runs_that_pass_through_one_folder_keep_their_own_critics(llama, expected, combined, tmp_path):
+    first, two_steps = tmp_path / "run", {"trainer.max_steps": 2}
+    ppo(llama, first, combined, {"trainer.max_steps": 1})
+    shutil.copytree(first, tmp_path / "at_step_1")
+    moved = ppo(llama, first, combined, two_steps).rename(tmp_path / "moved")
+    ppo(llama, first, combined, two_steps, {"model.seed": 7})
+    shutil.copytree(moved, tmp_path / "at_step_2")
+    ppo(llama, moved, combined)
+    torch.testing.assert_close(runs.weights(moved / "model"), runs.weights(expected / "model"), **runs.TOLERANCE)
+
+    shutil.rmtree(first)
+    ppo(llama, (tmp_path / "at_step_1").rename(first), combined, two_steps, {"model.seed": 8})
+    with pytest.raises(InputError, match="saved by another attempt"):
+        ppo(llama, tmp_path / "at_step_2", combined)
+
+
+def test_settings_on_the_wrong_side_are_pointed_out(llama, combined, tmp_path, warnings_):
+    with pytest.raises(InputError, match="would do so again"):
+        ppo(llama, tmp_path / "twice", combined, inside(SCALE))
+    assert not warnings_
+    ppo(llama, tmp_path / "own", combined, inside(CRITIC), {"trainer.max_steps": 1}, reward=tiny.count_letter)
+    assert "as model.*: critic.global_batch_size, critic.optim.lr" in warnings_[0]
+    assert "mean 0 and std 1" in warnings_[1] and "uses 0.1 and 0.5" in warnings_[1]
+
+
 def test_another_tokenizer_is_refused(gpt2, servers, tmp_path):
     keys = {"remote_critic_rm.critic.port": servers[0].port}
     with pytest.raises(InputError, match=rf"{servers[0].port} \(remote_critic_rm.critic\) has another tokenizer"):
         ppo(gpt2, tmp_path, keys, reward=tiny.count_letter)
 
 
-def test_after_a_kill_and_a_restart_the_run_ends_as_an_uninterrupted_one(llama, tmp_path):
+def test_after_a_kill_and_a_restart_the_run_ends_as_an_uninterrupted_one(llama, tmp_path, monkeypatch):
     """The critic starts from the policy and uses AdamW. It dies an update ahead of the actor's checkpoint."""
     adam = {"optim.name": "adamw", "optim.lr": 1e-4, "global_batch_size": 3}
     steps = {"trainer.max_steps": 6, "trainer.ppo.save_interval": 2, "trainer.ppo.critic_warmup_steps": 0}
@@ -137,9 +164,13 @@ def test_after_a_kill_and_a_restart_the_run_ends_as_an_uninterrupted_one(llama, 
     }
     keys |= {"remote.retry_seconds": 1}
 
+    monkeypatch.setenv("NEMO_ALIGNER_TOKEN", "s3cret")
+
     def start(*critic_keys):
-        critic = Server("critic", llama, "--out", tmp_path / "critic", *words(adam), *critic_keys, port=ports[0])
-        return running(critic, Server("generate", llama, port=ports[1]))
+        critic = Server(
+            "critic", llama, "--out", tmp_path / "critic", *words(adam), *critic_keys, port=ports[0], token="s3cret"
+        )
+        return running(critic, Server("generate", llama, port=ports[1], token="s3cret"))
 
     def until_killed(server, update, named):
         def reward(trainer_state, **columns):
@@ -154,12 +185,17 @@ def test_after_a_kill_and_a_restart_the_run_ends_as_an_uninterrupted_one(llama, 
         assert time.monotonic() - killed[0] < 60
 
     with start() as (critic, _):
+        for model, name in (("critic_train", "update_id"), ("critic_save", "dummy_var")):
+            body = {"inputs": [{"name": name, "datatype": "INT64", "shape": [1], "data": [0]}]}
+            assert "token is wrong or missing" in post(f"{critic.url}/v2/models/{model}/infer", body)[1]["error"]
         until_killed(critic, 5, "remote_critic_rm.critic")
+    (saved,) = (tmp_path / "critic").glob("actor_*/checkpoints")
+    half_removed = shutil.copytree(saved / "step_00000002", saved / ".unfinished-old-step_00000002")
     with start("--devices=2", "model.pipeline_model_parallel_size=2") as (critic, generator):
         until_killed(generator, 7, "model.ppo.generation_url")
         with Server("generate", llama, port=ports[1]):
             runs.assert_same_run(ppo(llama, tmp_path / "served", keys, reward=tiny.count_letter), expected)
-        assert critic.end() == 0
+        assert critic.end() == 0 and not half_removed.exists()
 
     own = {path.name for path in (tmp_path / "served" / "checkpoints").iterdir()}
     assert own <= {path.name for path in (tmp_path / "critic").glob("actor_*/checkpoints/*")}

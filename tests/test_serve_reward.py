@@ -7,6 +7,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 import torch
 import tritonclient.http as triton
@@ -48,7 +49,7 @@ def infer(server, headers=HEADERS, **arrays):
         inputs.append(triton.InferInput(name, array.shape, triton.np_to_triton_dtype(array.dtype)))
         inputs[-1].set_data_from_numpy(array)
     with triton.InferenceServerClient(server.address, network_timeout=300) as client:
-        return client.infer("reward_model", inputs, headers=headers).as_numpy("rewards")
+        return client.infer("reward_model", inputs, headers=dict(headers)).as_numpy("rewards")  # it adds to them
 
 
 def as_tokens(tokenizer, texts, width=0):
@@ -194,7 +195,11 @@ def test_upstreams_script_serves_attributes_for_steerlm_and_stops_on_sigint(llam
         "inference.micro_batch_size=[2,4]",
         "trainer.devices=2",
     ]
-    words += ["model.pipeline_model_parallel_size=2", "++model.forward_micro_batch_size=2"]
+    words += [
+        "model.pipeline_model_parallel_size=2",
+        "++model.forward_micro_batch_size=2",
+        "model.regression.num_attributes=9",
+    ]
     with Server(None, None, *words, port=port, script="serve_reward_model.py") as server:
         with triton.InferenceServerClient(server.address) as client:
             assert client.get_model_config("reward_model")["dynamic_batching"]["preferred_batch_size"] == [2, 4]
@@ -213,7 +218,7 @@ def test_upstreams_script_serves_attributes_for_steerlm_and_stops_on_sigint(llam
         assert "Traceback" not in server.log and not server.process.stdout.read()
 
 
-def test_a_stock_classifier_is_served_standardised(tmp_path):
+def test_a_stock_classifier_is_served_standardised_until_its_whole_job_is_signalled(tmp_path):
     tokenizer = tiny.make_tokenizer("sentencepiece", None, bos_token="<s>", pad_token="<pad>")
     folder = tiny.make_model(tmp_path, "llama", tokenizer, AutoModelForSequenceClassification, num_labels=2)
     model = AutoModelForSequenceClassification.from_pretrained(folder)
@@ -221,4 +226,11 @@ def test_a_stock_classifier_is_served_standardised(tmp_path):
     with Server("reward", folder, "model.reward_standardization={enable:true,mean:1,std:2}") as server:
         expected = ((logits[:, 1] - logits[:, 0] - 1) / 2).tolist()
         assert infer(server, sentences=column(TEXTS[:5]))[:, 0].tolist() == pytest.approx(expected, abs=1e-4)
-        assert server.end(signal.SIGTERM) == 0
+        with ThreadPoolExecutor(1) as pool:
+            busy = psutil.Process(server.process.pid).cpu_times
+            idle, reply = busy().user, pool.submit(infer, server, sentences=column(TEXTS[:5] * 200))
+            runs.wait_until(lambda: busy().user > idle + 0.3 or reply.done())
+            for process in server.family():  # as Slurm and systemd do
+                process.terminate()
+            assert reply.result()[:, 0].tolist() == pytest.approx(expected * 200, abs=1e-4)
+        assert server.process.wait(90) == 0 and "Traceback" not in server.log

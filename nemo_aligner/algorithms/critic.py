@@ -5,7 +5,7 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -74,6 +74,18 @@ class LocalCritic(Critic):
             raise InputError("this run's critic is on a server; to resume it, set remote_critic_rm.critic.ip and port")
 
 
+class _Place(NamedTuple):
+    """Where a checkpoint's critic is on the server."""
+
+    origin: int
+    """Drawn when the run began."""
+    run: int = 0
+    """From `origin` and the run's folder, so that neither a new run there nor a copy elsewhere replaces it."""
+    step: int = 0
+    trained_by: int = 0
+    """The session of the last update. It tells this step's critic from one that another attempt saved."""
+
+
 class RemoteCritic(Critic):
     """The first rank talks to the server.
 
@@ -88,8 +100,7 @@ class RemoteCritic(Critic):
         )
         self.info = ranks.first_does(lambda: self._meet(tokenizer, length))
         self._session, self._requests = np.array([secrets.randbits(63)]), 0
-        self._place = [0, 0]
-        """The run that saved last, and its step."""
+        self._place = _Place(origin=secrets.randbits(63))
 
     def values(self, samples: Sequence[Sample]) -> Sequence[Tensor]:
         def send(part: Sequence[Sample]) -> list[np.ndarray]:
@@ -106,6 +117,7 @@ class RemoteCritic(Critic):
         most = min(self._server.settings.rows_per_request, self.info["max_rows"])
         parts = list(enumerate(runs_of(samples, max(most // size, 1) * size), self._requests))
         self._requests += len(parts)
+        self._place = self._place._replace(trained_by=self._session.item())
         pending = self._server.each(self._update, parts if self._ranks.is_first else [], at_once=1)
 
         def metrics() -> Metrics:
@@ -117,21 +129,29 @@ class RemoteCritic(Critic):
         return metrics
 
     def save(self, run_folder: Path, step: int, kept: Sequence[int]) -> None:
-        """The server files checkpoints by run folder, so one run never replaces or prunes another's."""
-        self._place = [derive_seed(str(run_folder.resolve())), step]
+        self._place = self._place._replace(run=derive_seed(self._place.origin, str(run_folder.resolve())), step=step)
         self._ranks.first_does(lambda: self._checkpoint(save_step=[step], keep_steps=[*kept, step]))
 
     def saved_tensors(self) -> dict[str, Tensor]:
         return {_PLACE: torch.tensor(self._place)}
 
     def restore(self, saved: Mapping[str, Tensor]) -> None:
-        self._place = saved[_PLACE].tolist() if _PLACE in saved else [0, 0]
-        if not self._place:
+        if _PLACE in saved and not len(saved[_PLACE]):
             raise InputError("this run's critic is in its own checkpoints; to resume it, unset remote_critic_rm.critic")
+        self._place = _Place(*saved[_PLACE].tolist()) if _PLACE in saved else self._place
         try:
-            self._ranks.first_does(lambda: self._checkpoint(restore_step=self._place[1:]))
+            self._ranks.first_does(lambda: self._checkpoint(restore_step=[self._place.step]))
         except Refused as error:
             raise InputError(str(error)) from None
+
+    def check_scale(self, of_rewards: tuple[float, float]) -> None:
+        """A critic that starts from a reward model is of use only on the rewards' own scale."""
+        if (own := self.info["mean_and_std"]) and tuple(own) != of_rewards:
+            log.warning(
+                "rewards are standardised with mean %g and std %g, but %s uses %g and %g, so its values start far off. "
+                "Give it the same model.reward_standardization",
+                *(*of_rewards, self._server.name, *own),
+            )
 
     def _meet(self, tokenizer: Any, length: int) -> dict[str, Any]:
         name = self._server.name
@@ -165,5 +185,6 @@ class RemoteCritic(Critic):
         return json.loads(self._train.infer(inputs, ["metrics"])["metrics"][0])
 
     def _checkpoint(self, **steps: Sequence[int]) -> None:
-        inputs = {name: np.array(each, np.int64) for name, each in {**steps, "run": self._place[:1]}.items()}
+        named = {**steps, "run": [self._place.run], "stamp": [self._place.trained_by]}
+        inputs = {name: np.array(each, np.int64) for name, each in named.items()}
         self._save.infer(inputs | {"session": self._session}, ["status"])

@@ -129,11 +129,23 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
             self.sequence_length,
         )
         self.rewards.start(self.world, self._reward_layout, self.dtype)
+        if self.standardization.enable and self.served_standardization() != (0, 1):
+            raise InputError(
+                "the reward server standardises its rewards, and this run would do so again. Leave "
+                "reward_standardization to the server"
+            )
         self._planned_updates = updates
         self.policy = self.add_engine("model", self.start_model, model, updates)
         self.reference = self.add_reference() if with_reference else None
         sampler = self.cleanup.enter_context(closing(placement.sampler(self.policy)))
         self.responder = self.responder_for(self.policy, rollout, sampler)
+
+    def served_standardization(self) -> tuple[float, float]:
+        """The mean and deviation that a server has applied already, if it gives the whole reward."""
+        reward = self.rewards.members[0]
+        info = reward.info if isinstance(reward, RemoteReward) and self.rewards.weights == [1] else {}
+        mean, std = info.get("mean_and_std", (0.0, 1.0))
+        return mean, std
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:

@@ -50,6 +50,8 @@ class PPO(OnlineAlgorithm[PPOSettings]):
         self.actor_loss = ClippedPolicyLoss(actor.ratio_eps, actor.entropy_bonus, self.needs.temperature)
         url = settings.critic_url(self.has_reward)
         self.critic_server = url and Endpoint(url, "critic", "remote_critic_rm.critic", settings.remote)
+        if self.critic_server and (idle := settings.critic_training_keys()):
+            log.warning("the critic is on a server, so give these to it as model.*: %s", ", ".join(idle))
         if not self.critic_server:
             source, self.value_scale = self._choose_critic()
             self.critic_source = adapt(source, critic.peft, settings.model.seed, "critic")
@@ -78,6 +80,9 @@ class PPO(OnlineAlgorithm[PPOSettings]):
         )
         with_reference = self.settings.trainer.ppo.initial_policy_kl_penalty > 0
         self.start_policy(sum(map(self.updates_for, batch_sizes)), with_reference)
+        if isinstance(self.critic, RemoteCritic):
+            own = self.standardization
+            self.critic.check_scale(own.mean_and_std() if own.enable else self.served_standardization())
 
     def _start_critic(self, rollout_sizes: Sequence[int]) -> Critic:
         if self.critic_server:

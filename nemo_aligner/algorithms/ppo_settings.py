@@ -3,8 +3,9 @@
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from nemo_aligner.algorithms.online_settings import OnlineSettings, PenalisedLoopSettings, RolloutSettings
-from nemo_aligner.config.settings import Proportion, Settings
-from nemo_aligner.engine.settings import EngineSettings
+from nemo_aligner.config.load import load_settings
+from nemo_aligner.config.settings import Proportion, Settings, leaves
+from nemo_aligner.engine.settings import EngineSettings, LayoutSettings
 from nemo_aligner.remote.settings import CRITIC_PORT, REWARD_PORT, Address
 from nemo_aligner.rewards.base import MergeSettings, Standardization
 from nemo_aligner.training.settings import ModelSettings, TrainerSettings
@@ -76,6 +77,17 @@ class PPOSettings(OnlineSettings):
     model: PPOModelSettings = PPOModelSettings()
     critic: CriticSettings = CriticSettings()
     remote_critic_rm: RemoteCriticSettings = RemoteCriticSettings()
+
+    def critic_training_keys(self) -> list[str]:
+        """Those that the user has changed, and that only a critic in this process reads."""
+        policy, critic = (dict(leaves(each.model_dump())) for each in (self.model, self.critic))
+        defaults = dict(leaves(load_settings(PPOSettings, []).critic.model_dump()))
+        for_rewards = (*LayoutSettings.model_fields, "reward_standardization", "regression")
+        return [
+            f"critic.{key}"
+            for key, value in critic.items()
+            if not key.startswith(for_rewards) and value not in (defaults.get(key), policy.get(key))
+        ]
 
     def critic_url(self, has_reward: bool) -> str | None:
         server = self.remote_critic_rm.critic

@@ -74,11 +74,11 @@ def alias_of(key: str, own: Iterable[tuple[str, str]] = ()) -> str | None:
     return next((m.expand(new) for old, new in (*own, *_ALIASES.items()) if (m := re.fullmatch(old, key))), None)
 
 
-def has_no_effect(key: str, value: Any) -> bool:
+def has_no_effect(key: str, value: Any, own: Iterable[str] = ()) -> bool:
     """Whether the setting can be ignored. Raises if it asks for something that would not happen."""
     for pattern, (harmless, advice) in _UNSUPPORTED.items():
         if re.fullmatch(pattern, key):
             if value not in harmless:
                 raise InputError(f"{key}={value}: {advice}")
             return True
-    return any(re.fullmatch(pattern, key) for pattern in _NO_EFFECT)
+    return any(re.fullmatch(pattern, key) for pattern in (*own, *_NO_EFFECT))

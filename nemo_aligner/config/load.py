@@ -62,7 +62,11 @@ def load_settings(schema: type[C], overrides: Sequence[Override]) -> C:
         _apply(tree, override, known, {}, alias_of)
     defaults = dict(leaves(tree))
     for override in overrides:
-        if override.delete and override.key not in known and not (alias_of(override.key) or _is_legacy(override.key)):
+        if (
+            override.delete
+            and override.key not in known
+            and not (alias_of(override.key) or _is_legacy(override.key, schema))
+        ):
             raise unknown_key(override.key, schema)
         _apply(tree, override, known, defaults, alias_of)
 
@@ -71,7 +75,7 @@ def load_settings(schema: type[C], overrides: Sequence[Override]) -> C:
     for key, value in leaves(_resolve(tree)):
         if alias_of(key):
             continue
-        if key not in known and legacy.has_no_effect(key, value):
+        if key not in known and legacy.has_no_effect(key, value, schema.idle_keys):
             ignored.append(key)
         else:
             _assign(cleaned, key, value)
@@ -81,9 +85,9 @@ def load_settings(schema: type[C], overrides: Sequence[Override]) -> C:
     return settings
 
 
-def _is_legacy(key: str) -> bool:
+def _is_legacy(key: str, schema: type[CommandSettings]) -> bool:
     try:
-        return legacy.has_no_effect(key, None)
+        return legacy.has_no_effect(key, None, schema.idle_keys)
     except InputError:
         return True  # deleting an unsupported key asks for nothing
 

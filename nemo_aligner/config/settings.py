@@ -33,6 +33,8 @@ class CommandSettings(Settings):
     """A file in the package's `conf/` with the command's own defaults."""
     aliases: ClassVar[tuple[tuple[str, str], ...]] = ()
     """Other names for its keys, besides those in `legacy.py`: a pattern, and our key."""
+    idle_keys: ClassVar[tuple[str, ...]] = ()
+    """Patterns of upstream's keys that have no effect on this command, besides those in `legacy.py`."""
 
 
 S = TypeVar("S", bound=Settings)

@@ -1,5 +1,6 @@
 """From `--reward` to a reward."""
 
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -29,6 +30,8 @@ def open_rewards(
     sources = given or ([settings.source] if isinstance(settings.source, str) else settings.source)
     if not sources or not all(sources):
         raise InputError(f"no reward was given; pass --reward with {_FORMS}")
+    if bare := [each for each in sources if isinstance(each, str) and re.fullmatch(r"[\w.-]+:\d+", each)]:
+        raise InputError(f"the reward {bare[0]} looks like a server's address; write it as http://{bare[0]}")
     attribute_weights = attribute_weights or settings.attribute_weights
     files: dict[Path, ModuleType] = {}
     loaded = [

@@ -44,7 +44,8 @@ class Backend(ABC):
     def complete(self, requests: Sequence[Request], version: int) -> list[Completion]:
         """Collective over all replicas, which divide the requests."""
         mesh = self.mesh
-        work = [Decoding(index, requests[index]) for index in share(requests, mesh.dp.rank, mesh.dp.size)]
+        groups = by_prompt(requests)[mesh.dp.rank :: mesh.dp.size]
+        work = [Decoding(index, requests[index]) for group in groups for index in group]
         self.add(work)
         while self.busy:
             self.step()
@@ -57,9 +58,9 @@ class Backend(ABC):
         ]
 
 
-def share(requests: Sequence[Request], rank: int, ranks: int) -> list[int]:
-    """A replica's requests. A prompt's requests stay together, and long prompts go first, among their like."""
+def by_prompt(requests: Sequence[Request]) -> list[list[int]]:
+    """The indices of each prompt's requests, which one replica should take. Long prompts go first, among their like."""
     groups: dict[bytes, list[int]] = {}
     for index, request in enumerate(requests):
         groups.setdefault(request.prompt.tobytes(), []).append(index)
-    return [index for prompt in sorted(groups, key=len, reverse=True)[rank::ranks] for index in groups[prompt]]
+    return [groups[prompt] for prompt in sorted(groups, key=len, reverse=True)]

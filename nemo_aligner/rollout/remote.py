@@ -94,7 +94,7 @@ class RemoteSampler(Sampler):
             "temperature": sampling.temperature,
             "greedy": sampling.use_greedy,
             "top_k": sampling.top_k,
-            "top_p": sampling.top_p,
+            "top_p": sampling.top_p or 1.0,  # to OpenAI's clients, 0 is the likeliest token
             "repetition_penalty": sampling.repetition_penalty,
             "max_tokens": stopping.max_new_tokens,
             "min_tokens": stopping.min_new_tokens,

@@ -33,14 +33,17 @@ from nemo_aligner.serve.sequences import SequenceReader
 from nemo_aligner.serve.server import Front, Service
 from nemo_aligner.serve.triton import triton_front
 from nemo_aligner.training.checkpoints import Checkpoints, find_damage
-from nemo_aligner.training.folder import claim_folder, discard
+from nemo_aligner.training.folder import claim_folder, discard, remove_unfinished
 from nemo_aligner.training.state import RunState, read_state
 
 _REMEMBERED_UPDATES = 4096
 
 
 class CriticService(Service):
-    """`session` is the actor that rolled it back last, and `run` the folder that an actor's checkpoints are in."""
+    """`session` is the actor that rolled it back last, and `run` the folder that an actor's checkpoints are in.
+
+    A checkpoint keeps the `stamp` that it was saved with, and is refused to an actor that expects another.
+    """
 
     schema, role, needs = CriticServerSettings, "critic", "pytriton"
 
@@ -70,12 +73,14 @@ class CriticService(Service):
     def start(self, stack: ExitStack) -> None:
         self._folder = stack.enter_context(claim_folder(self.settings.exp_manager, "critic", self.world.group))
         log.info("the critic's checkpoints go to %s; to resume, restart it with --out %s", self._folder, self._folder)
+        for folder in self._folder.glob("actor_*/checkpoints") if self.world.group.is_first else ():
+            remove_unfinished(folder)
         self._identity = {"critic": self._source.fingerprint() + describe_adapters(self._source.spec)}
         self._create()
         if self.reward:
             self.reward.model.start(self.world, self.settings.model, self._dtype)
         if steps := self.world.group.from_first(self._checkpoints(None).steps()):  # of a client that names no run
-            self.restore(None, None, steps[-1])
+            self.restore(None, None, None, steps[-1])
 
     def front(self, address: str) -> AbstractContextManager[Front]:
         keys, spec, inference = self.settings.model, self._source.spec, self.settings.inference
@@ -87,6 +92,7 @@ class CriticService(Service):
             "max_length": reader.max_length,
             "global_batch_size": keys.global_batch_size,
             "lr": keys.optim.lr,
+            "mean_and_std": None if self._source.head_seed is not None else [self._scale.mean, self._scale.std],
         }
         models = CriticProtocol(self, reader, max(inference.max_rows, keys.global_batch_size)).served_models(info)
         if self.reward:
@@ -127,25 +133,26 @@ class CriticService(Service):
             )
         return updates
 
-    def save(self, session: int | None, run: int | None, step: int | None, keep: Sequence[int] | None) -> None:
+    def save(
+        self, session: int | None, run: int | None, stamp: int | None, step: int | None, keep: Sequence[int] | None
+    ) -> None:
         """Unless told otherwise, the step is the number of updates, and the newest two checkpoints are kept."""
         self.check_session(session)
         checkpoints, engine = self._checkpoints(run), self._critic.engine
         step = engine.counters.updates if step is None else step
-        state = RunState("critic", "", self.settings.model_dump(mode="json"), step, model_fingerprints=self._identity)
+        state = RunState(
+            "critic", str(stamp), self.settings.model_dump(mode="json"), step, model_fingerprints=self._identity
+        )
         checkpoints.save(state, {"critic": engine}, {})
         if self.world.group.is_first:
             steps = checkpoints.steps()
             for old in set(steps) - {step, *(steps[-2:] if keep is None else keep)}:
                 discard(_path(checkpoints, old))
 
-    def restore(self, session: int | None, run: int | None, step: int) -> None:
+    def restore(self, session: int | None, run: int | None, stamp: int | None, step: int) -> None:
         """Step 0 is the start."""
         checkpoints = self._checkpoints(run)
-        path, ranks = _path(checkpoints, step), self.world.group
-        if step and ranks.from_first(path.is_dir()) and (damage := find_damage(path, ranks)):
-            raise InputError(f"{path} is damaged: {damage}. To go back further, move the actor's {path.name} away")
-        state = self.world.group.first_does(lambda: self._saved_state(checkpoints, step)) if step else None
+        state = self._saved_state(_path(checkpoints, step), stamp) if step else None
         self._session, self._done = None, {}
         if state:
             checkpoints.load(_path(checkpoints, step), state, {"critic": self._critic.engine})
@@ -156,14 +163,19 @@ class CriticService(Service):
             log.info("went back to the start weights")
         self._session = session
 
-    def _saved_state(self, checkpoints: Checkpoints, step: int) -> RunState:
-        path = _path(checkpoints, step)
-        if not path.is_dir():
+    def _saved_state(self, path: Path, stamp: int | None) -> RunState:
+        ranks, earlier = self.world.group, f"To go back further, move the actor's {path.name} away"
+        if not ranks.from_first(path.is_dir()):
             raise InputError(
                 f"the critic has no checkpoint {path} to match the actor's; restart it with the --out that it had then"
             )
-        if (state := read_state(path)).model_fingerprints != self._identity:
+        if damage := find_damage(path, ranks):
+            raise InputError(f"{path} is damaged: {damage}. {earlier}")
+        state = ranks.first_does(lambda: read_state(path))
+        if state.model_fingerprints != self._identity:
             raise InputError(f"{path} is from another model or other adapters; restart the critic as it was then")
+        if stamp is not None and state.data_fingerprint != str(stamp):
+            raise InputError(f"{path} was saved by another attempt at that step than the actor's checkpoint. {earlier}")
         return state
 
     def _create(self) -> None:

@@ -26,7 +26,7 @@ _TRAIN_INPUTS: Tensors = {
 }
 _TRAIN_OUTPUTS: Tensors = {"loss_mean": (np.float32, (1,)), "metrics": (bytes, (1,))}
 _SAVE_INPUTS: Tensors = {
-    **dict.fromkeys(("dummy_var", "session", "run", "save_step", "restore_step"), _NUMBER),
+    **dict.fromkeys(("dummy_var", "session", "run", "stamp", "save_step", "restore_step"), _NUMBER),
     "keep_steps": (np.int64, (-1,)),
 }
 
@@ -58,7 +58,7 @@ class CriticProtocol:
         self._service.check_session(_number(request, "session"))
         rows, is_text = self._reader.read(request), request.data.keys() & {"sentences", "rows"}
         width = max(map(len, rows)) if is_text else request["tokens"].shape[1]
-        return _Inference(rows, width, "rewards" in (request.requested_output_names or ()))
+        return _Inference(rows, width, "rewards" in request.parameters["outputs"])
 
     def _infer(self, requests: list[_Inference]) -> list[Arrays]:
         rows = [each.rows for each in requests]
@@ -105,20 +105,14 @@ class CriticProtocol:
         ]
 
     def _read_order(self, request: Any) -> tuple[Any, ...]:
-        session, run, save, restore = (
-            _number(request, name) for name in ("session", "run", "save_step", "restore_step")
-        )
+        save, restore = _number(request, "save_step"), _number(request, "restore_step")
         if save is not None and restore is not None:
             raise InputError("send 'save_step' or 'restore_step', not both")
+        whose = [_number(request, name) for name in ("session", "run", "stamp")]
         if restore is not None:
-            return self._service.restore, session, run, restore
-        return (
-            self._service.save,
-            session,
-            run,
-            save,
-            request["keep_steps"].tolist() if "keep_steps" in request.data else None,
-        )
+            return self._service.restore, *whose, restore
+        keep = request["keep_steps"].tolist() if "keep_steps" in request.data else None
+        return self._service.save, *whose, save, keep
 
     def _obey(self, requests: list[tuple[Any, ...]]) -> list[Arrays]:
         for each in requests:

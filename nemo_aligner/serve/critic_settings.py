@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from nemo_aligner.algorithms.ppo_settings import CriticSettings
 from nemo_aligner.config.settings import Settings
 from nemo_aligner.remote.settings import CRITIC_PORT
-from nemo_aligner.serve.settings import BatchingSettings, ServerSettings
+from nemo_aligner.serve.settings import LENGTH_ALIAS, MODELS_OWN_KEYS, BatchingSettings, ServerSettings
 from nemo_aligner.training.settings import ExperimentSettings, LaunchSettings
 
 
@@ -38,7 +38,9 @@ class CriticServerSettings(ServerSettings):
     aliases = (
         (r"trainer\.ppo\.(port|inference_micro_batch_size|max_queue_delay_microseconds)", r"inference.\1"),
         (r"trainer\.max_steps", "trainer.ppo.max_steps"),
+        LENGTH_ALIAS,
     )
+    idle_keys = MODELS_OWN_KEYS
 
     trainer: CriticTrainerSettings = CriticTrainerSettings()
     inference: BatchingSettings = BatchingSettings(port=CRITIC_PORT)

@@ -46,6 +46,7 @@ class Routes:
         app = web.Application(middlewares=[self._guard], client_max_size=self._settings.max_request_megabytes << 20)
         app.router.add_get("/health", self._health)
         app.router.add_get("/v1/models", self._models)
+        app.router.add_get("/v1/models/{name:.+}", self._models)
         app.router.add_post("/v1/completions", self._completions)
         app.router.add_post("/v1/chat/completions", self._chat)
         app.router.add_post("/v1/weights", self._weights)
@@ -70,10 +71,9 @@ class Routes:
         return web.json_response({"status": "ok"})
 
     async def _models(self, request: web.Request) -> web.Response:
-        model = {"id": self._name, "object": "model", "created": 0, "owned_by": "nemo_aligner"}
-        return web.json_response(
-            {"object": "list", "data": [{**model, INFO_KEY: {**self._info, "weight_version": self._scheduler.version}}]}
-        )
+        info = {**self._info, "weight_version": self._scheduler.version}
+        model = {"id": self._name, "object": "model", "created": 0, "owned_by": "nemo_aligner", INFO_KEY: info}
+        return web.json_response(model if request.match_info else {"object": "list", "data": [model]})
 
     async def _completions(self, request: web.Request) -> web.StreamResponse:
         return await self._generate(request, await _body(request, CompletionBody))
@@ -133,9 +133,13 @@ async def _body(request: web.Request, kind: type[B]) -> B:
         raise InputError(f"the body is not valid UTF-8, at byte {error.start}") from None
     except ValidationError as failure:
         errors = failure.errors(include_input=False)
-        field = errors[0]["loc"][:1]
-        reasons = dict.fromkeys(x["msg"].removeprefix("Value error, ") for x in errors[:8] if x["loc"][:1] == field)
-        raise InputError("".join(f"'{name}': " for name in field) + "; or ".join(reasons)) from None
+        field = errors[0]["loc"][
+            : 3 if errors[0]["loc"][:1] == ("messages",) else 1
+        ]  # further on are a union's branches
+        reasons = dict.fromkeys(
+            x["msg"].removeprefix("Value error, ") for x in errors[:8] if x["loc"][: len(field)] == field
+        )
+        raise InputError((f"'{'.'.join(map(str, field))}': " if field else "") + "; or ".join(reasons)) from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"the body is not valid JSON: {error}") from None
 

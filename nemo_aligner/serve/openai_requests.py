@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from nemo_aligner.batch.sample import ints
 from nemo_aligner.data.encoder import Context
@@ -73,7 +73,9 @@ class Body(_Strict):
         seeds = iter(first if isinstance(first, list) else [derive_seed(first, index) for index in range(count)])
         cold = self.temperature < _COLDEST
         temperature, top_k = 1.0 if cold else self.temperature, max(self.top_k, 0)
-        sampling = Sampling(self.greedy or cold, temperature, top_k, self.top_p, self.repetition_penalty)
+        sampling = Sampling(
+            self.greedy or cold or not self.top_p, temperature, top_k, self.top_p, self.repetition_penalty
+        )
         contexts, own_stops = self._contexts(model, raw_stops)
         stop_ids = tuple(dict.fromkeys([*(() if self.ignore_eos else own_stops), *self.stop_token_ids]))
         found = []
@@ -115,14 +117,18 @@ class CompletionBody(Body):
         return [encoded(x, f"prompt {n}") if isinstance(x, str) else Context(x) for n, x in prompts], raw_stops
 
 
-class TextPart(_Strict):
-    type: Literal["text"]
-    text: str
-
-
 class Message(BaseModel):
     role: str
-    content: str | list[TextPart]
+    content: str
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _joined(cls, content: Any) -> Any:
+        if not isinstance(content, list):
+            return content
+        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+            raise ValueError("only text parts are supported, not images, audio or files")
+        return "".join(part["text"] for part in content)
 
 
 class ChatBody(Body):
@@ -134,7 +140,7 @@ class ChatBody(Body):
         return self.max_completion_tokens or self.max_tokens
 
     def _contexts(self, model: LanguageModel, raw_stops: Sequence[int]) -> tuple[list[Context], Sequence[int]]:
-        texts = [m.content if isinstance(m.content, str) else "".join(p.text for p in m.content) for m in self.messages]
+        texts = [each.content for each in self.messages]
         _check_size(model, texts, "the dialogue")
         roles = ["system" if each.role == "developer" else each.role for each in self.messages]
         row = Row({"prompt": [{"role": r, "content": t} for r, t in zip(roles, texts, strict=True)]}, "'messages'")

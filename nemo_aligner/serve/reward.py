@@ -19,7 +19,7 @@ from nemo_aligner.rewards.model import ModelReward
 from nemo_aligner.rewards.resolve import open_model
 from nemo_aligner.serve.sequences import SEQUENCE_INPUTS, SequenceReader, per_request
 from nemo_aligner.serve.server import Front, Service
-from nemo_aligner.serve.settings import BatchingSettings, ServerSettings
+from nemo_aligner.serve.settings import LENGTH_ALIAS, MODELS_OWN_KEYS, BatchingSettings, ServerSettings
 from nemo_aligner.serve.triton import ServedModel, triton_front
 
 
@@ -37,7 +37,8 @@ class RewardServerModelSettings(LayoutSettings):
 
 class RewardServerSettings(ServerSettings):
     base_config = "inference_rm"
-    aliases = ((r"inference\.micro_batch_size", "inference.inference_micro_batch_size"),)
+    aliases = ((r"inference\.micro_batch_size", "inference.inference_micro_batch_size"), LENGTH_ALIAS)
+    idle_keys = (*MODELS_OWN_KEYS, r"model\.(seed|global_batch_size)|exp_manager(\..+)?")
 
     inference: BatchingSettings = BatchingSettings()
     model: RewardServerModelSettings = RewardServerModelSettings()
@@ -65,6 +66,7 @@ class ServedReward:
             "vocabulary": vocabulary_hash(model.encoder.tokenizer),
             "max_length": self.reader.max_length,
             "attribute_weights": [1.0] if self._scale else model.attribute_weights,
+            "mean_and_std": [self._scale.mean, self._scale.std] if self._scale else [0.0, 1.0],
             "untrained_attributes": model.card.untrained_attributes if isinstance(model, ModelReward) else [],
         }
         return ServedModel(

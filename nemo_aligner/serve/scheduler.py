@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nemo_aligner.errors import AlignerError
+from nemo_aligner.rollout.backend import by_prompt
 from nemo_aligner.rollout.base import Request
 from nemo_aligner.rollout.decoding import Decoding
 from nemo_aligner.serve.generation import GenerationService
@@ -98,15 +99,11 @@ class Scheduler:
             )
 
     def _assign(self, order: Order) -> None:
-        """A prompt's sequences go to one replica, to be computed once. Long prompts go first, among their like."""
-        groups: dict[bytes, list[Decoding]] = {}
-        for each in order.sequences:
-            groups.setdefault(each.request.prompt.tobytes(), []).append(each)
-        for prompt in sorted(groups, key=len, reverse=True):
-            replica = self._loads.index(min(self._loads))
-            self._loads[replica] += len(groups[prompt])
-            self._live |= {each.index: (order, each, replica) for each in groups[prompt]}
-            self._new += [(each.index, replica, each.request) for each in groups[prompt]]
+        for indices in by_prompt([each.request for each in order.sequences]):
+            group, replica = [order.sequences[index] for index in indices], self._loads.index(min(self._loads))
+            self._loads[replica] += len(group)
+            self._live |= {each.index: (order, each, replica) for each in group}
+            self._new += [(each.index, replica, each.request) for each in group]
 
     async def _drive(self) -> None:
         while self._live:

@@ -12,6 +12,13 @@ from nemo_aligner.errors import InputError
 from nemo_aligner.remote.settings import REWARD_PORT, TOKEN_VARIABLE, Port, read_token
 from nemo_aligner.training.settings import LaunchSettings, StartModel
 
+# A reward model's own files say how it scores, and a server reads no data.
+MODELS_OWN_KEYS = (
+    r"model\.(reward_model_type|use_avg_pool|data\..+)",
+    r"model\.regression\.(num_attributes|merge_attributes|loss_func|loss_mask_val|load_rm_head_weights)",
+)
+LENGTH_ALIAS = (r"model\.data\.seq_length", "model.encoder_seq_length")
+
 
 class ListenSettings(Settings):
     host: str = "127.0.0.1"

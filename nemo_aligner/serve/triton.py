@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import shutil
 import sysconfig
 import tempfile
@@ -47,6 +48,8 @@ def triton_front(
 ) -> Iterator[Front]:
     from pytriton.triton import Triton, TritonConfig, TritonLifecyclePolicy
 
+    # Its store in shared memory has a process of its own, which a SIGTERM to the whole job would end mid-request.
+    os.environ["PYTRITON_NO_TENSORSTORE"] = "1"
     logging.getLogger("pytriton").setLevel(logging.ERROR)
     config = TritonConfig(
         http_address=address,

@@ -15,11 +15,16 @@ from . import proxy  # type: ignore[attr-defined]
 
 _TOKEN = os.environ["NEMO_ALIGNER_TOKEN"].encode()
 _MEGABYTES = int(os.environ["NEMO_ALIGNER_MAX_REQUEST_MEGABYTES"])
-_wrap_outputs = proxy._wrap_response
+_wrap_outputs, _Request = proxy._wrap_response, proxy.Request
 
 
 def _refusal(message: str) -> Any:
     return triton.InferenceResponse(error=triton.TritonError(message, triton.TritonError.INVALID_ARG))
+
+
+def _request(data: Any, requested_output_names: list[str], **unused: Any) -> Any:
+    """PyTriton passes on the parameters alone."""
+    return _Request(data, {"outputs": requested_output_names})
 
 
 def _wrap_response(response: Any, *arguments: Any) -> Any:
@@ -52,4 +57,4 @@ class TritonPythonModel(proxy.TritonPythonModel):
         return [_refusal(problem) if problem else next(responses) for problem in problems]
 
 
-proxy._wrap_response = _wrap_response
+proxy._wrap_response, proxy.Request = _wrap_response, _request

@@ -50,8 +50,8 @@ def _claim(folder: Path, stack: ExitStack) -> Path:
         who = f" ({rival})" if rival else ""
         raise InputError(f"another job is writing to {folder}{who}; wait for it, or give another --out")
     stack.enter_context(holding(lease))
-    for leftover in (*folder.glob(f"{_UNFINISHED}*"), *folder.glob(f"checkpoints/{_UNFINISHED}*")):
-        shutil.rmtree(leftover)
+    remove_unfinished(folder)
+    remove_unfinished(folder / "checkpoints")
     return folder
 
 
@@ -97,6 +97,12 @@ def _choose(settings: ExperimentSettings, algorithm: str) -> Path:
 def new_folder(name: str) -> Path:
     stem = f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}"
     return next(path for n in count(1) if not (path := Path(f"{stem}-{n}" if n > 1 else stem)).exists())
+
+
+def remove_unfinished(folder: Path) -> None:
+    """What a killed job left half written or half removed."""
+    for leftover in folder.glob(f"{_UNFINISHED}*"):
+        shutil.rmtree(leftover)
 
 
 def staging_for(target: Path) -> Path:
