@@ -21,3 +21,7 @@ class Broken(AlignerError):
 
 class Stuck(AlignerError):
     """A user's code did not return, and threads that it started may never do."""
+
+
+class Signalled(AlignerError):
+    """A stop signal, whose name is the message, came before there was anything to save."""

@@ -165,8 +165,9 @@ def test_a_server_that_cannot_start_ends_the_ppo_job(ppo, tmp_path):
         ("""echo '{"out": "a", "model": null, "stopped": "SIGTERM"}'""", False, ("COMPLETED", 0)),
         ("""echo '{"out": "a", "model": null, "stopped": "max_time_per_run"}'""", False, ("FAILED", 1)),
         ('[ -n "$SLURM_RESTART_COUNT" ] || { echo starting; exec sleep 100; }', True, ("COMPLETED", 1)),
+        ("trap 'exit 1' USR1; echo starting; while :; do sleep 0.1; done", True, ("FAILED", 0)),
     ],
-    ids=["failed", "finished", "told-to-end", "never-finished", "warned-while-starting"],
+    ids=["failed", "finished", "told-to-end", "never-finished", "warned-while-starting", "failed-to-save"],
 )
 def test_when_the_script_requeues(cluster, tmp_path, command, warns, expected):
     with Batch(cluster, tmp_path, "job", "sh", "-c", command, MAX_REQUEUES="1") as job:

@@ -323,3 +323,12 @@ def test_the_estimate_is_within_a_fifth_of_the_measured_peak(name, words, keys, 
     measured = _finish(*command)[1]
     shutil.rmtree(tmp_path / "run")
     assert estimate == pytest.approx(measured, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"), [({"val": "absent.jsonl"}, "does not exist"), ({"reward": None}, "has no reward head")]
+)
+def test_a_missing_file_and_a_reward_without_a_head_are_refused(llama, arguments, message):
+    arguments = {name: value or llama for name, value in arguments.items()}
+    with pytest.raises(InputError, match=message):
+        runs.TRAINERS["grpo"](llama, tiny.prompt_rows(4), **arguments).dry_run()

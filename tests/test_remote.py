@@ -1,6 +1,7 @@
 """Clients against mock servers, the servers' refusals at start-up, and importance weights."""
 
 import json
+import signal
 import socket
 import threading
 import time
@@ -18,6 +19,7 @@ from nemo_aligner.batch.sample import ints
 from nemo_aligner.cli.main import main
 from nemo_aligner.losses.base import Objective
 from nemo_aligner.losses.policy_gradient import GRPOLoss, RolloutSample, WeightedLogprobLoss
+from nemo_aligner.remote import endpoint
 from nemo_aligner.rollout.local import LocalSampler
 from tests import runs, tiny
 from tests.servers import free_port
@@ -183,3 +185,9 @@ def test_each_algorithm_applies_the_weights_to_a_sampler_that_may_differ(llama, 
 def test_an_address_without_its_scheme_is_pointed_out(llama, tmp_path):
     with pytest.raises(InputError, match="write it as http://localhost:5555"):
         runs.train("grpo", llama, tmp_path, reward="localhost:5555")
+
+
+def test_a_signal_ends_the_wait_for_a_server(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(endpoint, "_reason", lambda error: signal.raise_signal(signal.SIGTERM))  # after a refusal
+    result = runs.train("grpo", llama, tmp_path, reward=f"http://127.0.0.1:{free_port()}")
+    assert (result.stopped, result.step) == ("SIGTERM", 0)

@@ -22,6 +22,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from nemo_aligner import AlignerError, InputError
 from nemo_aligner.algorithms.sft import SFT
 from nemo_aligner.cli.main import main
+from nemo_aligner.data.encoder import Encoder
 from nemo_aligner.training import checkpoints
 from tests import jobs, runs, tiny
 
@@ -373,3 +374,31 @@ def test_ranks_end_with_their_parent_and_a_live_run_keeps_its_folder(llama, tmp_
         process.kill()
         process.wait()
     runs.wait_until(lambda: not runs.session_members(process), 10)
+
+
+def test_a_resume_notices_changes_in_the_models_own_files(llama, tmp_path, warnings_):
+    model, out = shutil.copytree(llama, tmp_path / "model"), tmp_path / "run"
+    runs.train("sft", model, out, {"trainer.max_steps": 1})
+    config = runs.read_json(model / "config.json")
+    config["rope_parameters"]["rope_theta"] = 5.0
+    (model / "config.json").write_text(json.dumps(config))
+    tiny.make_tokenizer(template=f"Hi {tiny.CHATML}").save_pretrained(model)
+    runs.train("sft", model, out, {"trainer.max_steps": 2})
+    assert re.search(r"files have changed: rope: .*10000.* -> .*5\.0.*; chat template", "\n".join(warnings_))
+    tiny.make_tokenizer(special=("<|im_end|>", "<|im_start|>")).save_pretrained(model)
+    with pytest.raises(InputError, match="the tokenizer has changed"):
+        runs.train("sft", model, out)
+
+
+def test_a_signal_ends_tokenising(llama, tmp_path, monkeypatch):
+    encoded, supervised = [], Encoder.supervised
+
+    def signalling(*arguments):
+        encoded.append(signal.raise_signal(signal.SIGUSR1))
+        return supervised(*arguments)
+
+    runs.train("sft", llama, tmp_path / "run", {"trainer.max_steps": 1})
+    monkeypatch.setattr(Encoder, "supervised", signalling)
+    monkeypatch.setattr("nemo_aligner.data.pulse._SECONDS", 0)
+    result = runs.train("sft", llama, tmp_path / "run")
+    assert (result.stopped, result.step, result.model) == ("SIGUSR1", 1, None) and len(encoded) < 20

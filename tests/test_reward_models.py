@@ -155,3 +155,12 @@ def test_a_missing_head_is_an_error(llama, tmp_path):
         (folder / "config.json").write_text(json.dumps(config | claim))
         with pytest.raises(InputError, match=r"lack .*score\.weight"):
             score(folder, ["a"])
+
+
+def test_a_kept_head_that_would_read_text_differently_is_pointed_out(llama, tmp_path, warnings_):
+    keys = {"trainer.max_steps": 1, "model.use_avg_pool": True, "model.data.append_eod": True}
+    pooled = runs.train("rm", llama, tmp_path / "first", keys).model
+    runs.train("rm", pooled, tmp_path / "same", keys)
+    assert not warnings_
+    runs.train("rm", pooled, tmp_path / "other", {"trainer.max_steps": 1})
+    assert warnings_[0].endswith("set: model.use_avg_pool=True model.data.append_eod=True")

@@ -42,7 +42,7 @@ rm -f "$results"
 case $result in
 *'"stopped": "SIGTERM"'*) unfinished= ;;
 *'"model": null'*) unfinished=1 ;;
-*) ((status != 0)) && unfinished=$warned || unfinished= ;;
+*) ((status == 128 + $(kill -l USR1))) && unfinished=$warned || unfinished= ;; # any other failure would recur
 esac
 
 if [[ -z $unfinished || -n $cancelled ]]; then

@@ -15,6 +15,7 @@ from nemo_aligner.algorithms.ppo_settings import CriticServer, CriticSettings
 from nemo_aligner.algorithms.updates import in_batches, mean_of
 from nemo_aligner.batch.sample import Sample
 from nemo_aligner.console import log
+from nemo_aligner.data.tokens import vocabulary_hash
 from nemo_aligner.engine.base import Engine
 from nemo_aligner.errors import InputError
 from nemo_aligner.losses.base import Metrics
@@ -22,7 +23,6 @@ from nemo_aligner.losses.ppo import ClippedValueLoss, ValueSample, ValueScale
 from nemo_aligner.parallel.group import Group
 from nemo_aligner.remote.endpoint import Endpoint, Refused
 from nemo_aligner.remote.triton import Arrays, TritonModel, runs_of, token_inputs
-from nemo_aligner.remote.vocabulary import vocabulary_hash
 from nemo_aligner.seeds import derive_seed
 
 _PLACE = "critic_checkpoint"

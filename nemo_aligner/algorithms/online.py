@@ -79,8 +79,9 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
         self.rewards.check([record for dataset in self.datasets.values() for record in dataset.specimens])
         self._times: Metrics = {}
         self._warnings = Warnings(settings.section, settings.rollout, max_new_tokens)
-        self._generation_server = settings.rollout.generation_url and Endpoint(
-            settings.rollout.generation_url, "generation", f"model.{settings.section}.generation_url", settings.remote
+        url = settings.rollout.generation_url
+        self._generation_server = (
+            self.server(url, "generation", f"model.{settings.section}.generation_url") if url else None
         )
         is_exact = self.dtype == torch.float32 and not (self._generation_server or settings.loop.trt_llm.enable)
         self.importance_cap = None if is_exact else settings.rollout.importance_cap
@@ -90,13 +91,16 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
         """Apart from any that NeMo-Aligner's keys name."""
         return bool(self.given.rewards or self.settings.reward.source)
 
+    def server(self, url: str, role: str, setting: str) -> Endpoint:
+        return Endpoint(url, role, setting, self.settings.remote, self.world.signals)
+
     def _open_rewards(self, attribute_weights: list[float] | None) -> Rewards:
         settings, (url, key) = self.settings, self.settings.reward_server(self.has_reward) or (None, "--reward")
         if url and self.has_reward:
             raise InputError(f"both --reward and {key} are set; give one, or list {url} in reward.source")
 
         def served(address: str, weights: Sequence[float] | None) -> Reward:
-            return RemoteReward(Endpoint(address, "reward", key, settings.remote), weights, self.encoder)
+            return RemoteReward(self.server(address, "reward", key), weights, self.encoder)
 
         sources = [url] if url else self.given.rewards
         return open_rewards(sources, settings.reward, self.standardization, attribute_weights, served)
@@ -120,7 +124,7 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
         model, rollout = self.settings.model, self.settings.rollout
         placement = Placement(
             self.world,
-            self._generation_server or None,
+            self._generation_server,
             self.settings.loop.trt_llm,
             rollout,
             model,

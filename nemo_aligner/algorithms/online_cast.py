@@ -8,10 +8,10 @@ import transformers
 from nemo_aligner.algorithms.online_settings import OnlineSettings
 from nemo_aligner.algorithms.ppo_settings import PPOSettings
 from nemo_aligner.config.imports import names_code
-from nemo_aligner.models.hub import ModelFiles
 from nemo_aligner.models.source import ModelSource
 from nemo_aligner.rewards.model import CARD_KEY
 from nemo_aligner.rewards.remote import is_url
+from nemo_aligner.rewards.resolve import reward_files
 from nemo_aligner.training.algorithm import Given, length_limit
 from nemo_aligner.training.cast import Cast, Role, Sampling, trained_role
 
@@ -29,7 +29,7 @@ def with_rollouts(cast: Cast, settings: OnlineSettings, given: Given) -> Cast:
     for name in sources:
         if not isinstance(name, str) or name == "math" or names_code(name) or is_url(name):
             continue
-        if CARD_KEY in (files := ModelFiles(name)).raw_config:
+        if CARD_KEY in (files := reward_files(name)).raw_config:
             roles.append(Role(f"reward {len(roles) + 1}" if roles else "reward", ModelSource.open(files), layout))
         else:
             with torch.device("meta"):

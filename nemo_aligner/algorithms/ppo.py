@@ -22,7 +22,6 @@ from nemo_aligner.losses.ppo import ClippedPolicyLoss, PolicySample, ValueSample
 from nemo_aligner.models.lora import adapt
 from nemo_aligner.models.source import ModelSource
 from nemo_aligner.parallel.mesh import World
-from nemo_aligner.remote.endpoint import Endpoint
 from nemo_aligner.rewards.model import ModelReward
 from nemo_aligner.seeds import permutation
 from nemo_aligner.training.algorithm import Given, Report, Step
@@ -49,7 +48,7 @@ class PPO(OnlineAlgorithm[PPOSettings]):
         self.prepare(critic.reward_standardization, critic.regression.attribute_weights, layout="critic")
         self.actor_loss = ClippedPolicyLoss(actor.ratio_eps, actor.entropy_bonus, self.needs.temperature)
         url = settings.critic_url(self.has_reward)
-        self.critic_server = url and Endpoint(url, "critic", "remote_critic_rm.critic", settings.remote)
+        self.critic_server = self.server(url, "critic", "remote_critic_rm.critic") if url else None
         if self.critic_server and (idle := settings.critic_training_keys()):
             log.warning("the critic is on a server, so give these to it as model.*: %s", ", ".join(idle))
         if not self.critic_server:

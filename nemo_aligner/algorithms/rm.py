@@ -7,7 +7,8 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
-from nemo_aligner.config.settings import Settings
+from nemo_aligner.config.settings import Settings, leaves, validate
+from nemo_aligner.console import log
 from nemo_aligner.data.dataset import Unusable
 from nemo_aligner.data.pairs import numbers, pair_up
 from nemo_aligner.data.records import Answer, Record
@@ -129,6 +130,15 @@ class RewardModelling(OfflineAlgorithm[RMSettings]):
             )
         if not (wanted or (fits and self.objective == "binary_ranking")):
             self.source = self.source.with_new_head(self.attributes, self.settings.model.seed)
+        elif CARD_KEY in (config := self.source.files.raw_config):
+            card, model = validate(RewardCard, config[CARD_KEY]), self.settings.model
+            then = {"use_avg_pool": card.use_avg_pool, "data": card.text.model_dump()}
+            now = dict(leaves(model.model_dump()))
+            if changed := [f"model.{key}={value}" for key, value in leaves(then) if now[key] != value]:
+                log.warning(
+                    "the reward head is kept, but this run reads text differently. To score as %s did, set: %s",
+                    *(self.source.files.name, " ".join(changed)),
+                )
 
     def _preference_weights(self) -> list[float]:
         index = self.settings.model.regression.preference_attribute

@@ -1,5 +1,7 @@
 """Text to token ids, with a token boundary wherever training starts or stops."""
 
+import hashlib
+import json
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
@@ -49,3 +51,8 @@ def _continuation(tokenizer: Any, context: str, text: str) -> list[int]:
             if anchor is context or decode_after(tokenizer, encode(tokenizer, context), ids) == text:
                 return ids
     return encode(tokenizer, text)
+
+
+def vocabulary_hash(tokenizer: Any) -> str:
+    """Equal for two tokenizers if they mean the same by each id."""
+    return hashlib.sha256(json.dumps(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()

@@ -67,6 +67,11 @@ class ModelSpec:
     adapters: Mapping[str, Adapter] = field(default_factory=dict)
     """By projection. With any, the pretrained weights are frozen."""
 
+    def describe(self) -> dict[str, str]:
+        """What two models must share, for the weights of one to mean the same in the other."""
+        values = {name: value for name, value in vars(self).items() if name != "adapters"}
+        return {name: repr(dict(sorted(x.items())) if isinstance(x, Mapping) else x) for name, x in values.items()}
+
     def has_experts(self, layer: int) -> bool:
         return self.experts is not None and layer in self.experts.layers
 

@@ -1,11 +1,15 @@
 """The job's ranks, arranged as tensor x pipeline x data."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from signal import Signals
+from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
+from nemo_aligner.errors import Signalled
 from nemo_aligner.parallel.group import Group
 
 
@@ -28,7 +32,16 @@ class World:
     def __init__(self, device: torch.device, group: Group | None = None) -> None:
         self.device = device
         self.group = group or Group()
+        self.signals: Sequence[Signals] = ()
+        """Those that have asked this rank to stop, if its work handles any."""
         self._groups = {self.group.members: self.group.handle}
+
+    def gather_unless_signalled(self, value: Any) -> list[Any]:
+        """Collective. Every rank's value, for long work that a signal to any rank should end on all."""
+        values, signals = zip(*self.group.gather_objects((value, list(self.signals))), strict=True)
+        if received := [number for own in signals for number in own]:
+            raise Signalled(max(received).name)  # SIGTERM outranks SIGUSR1
+        return list(values)
 
     def mesh(self, tp: int = 1, pp: int = 1) -> Mesh:
         """Collective. Tensor-parallel ranks are neighbours, since they talk most, and stages are furthest apart."""

@@ -9,11 +9,12 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
+from signal import Signals
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from nemo_aligner.console import log
-from nemo_aligner.errors import AlignerError, InputError
+from nemo_aligner.errors import AlignerError, InputError, Signalled
 from nemo_aligner.remote.settings import TOKEN_VARIABLE, ClientSettings, read_token
 
 T = TypeVar("T")
@@ -36,7 +37,11 @@ class Refused(AlignerError):
 class Endpoint:
     """Proxy variables are ignored, so that rollouts and the token go to this address alone."""
 
-    def __init__(self, url: str, role: str, setting: str, settings: ClientSettings) -> None:
+    def __init__(
+        self, url: str, role: str, setting: str, settings: ClientSettings, signals: Sequence[Signals] = ()
+    ) -> None:
+        """One of `signals`, once it has arrived there, ends the wait for the server to come up."""
+        self._signals = signals
         self.settings, self.name = settings, f"the {role} server at {url} ({setting})"
         try:
             parts = urlsplit(url)
@@ -62,6 +67,8 @@ class Endpoint:
                     reason = f"status {response.status}"
             except (OSError, http.client.HTTPException) as error:
                 reason = _reason(error)
+            if self._signals:
+                raise Signalled(self._signals[0].name)
             if time.monotonic() >= deadline:
                 raise InputError(
                     f"{self.name} did not come up in {self.settings.startup_timeout:g} s ({reason}). Check the "

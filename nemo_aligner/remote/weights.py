@@ -2,11 +2,8 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields
 
 from torch import Tensor
-
-from nemo_aligner.models.spec import ModelSpec
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -27,9 +24,3 @@ def buckets(shapes: Shapes, most: int) -> list[list[str]]:
 def unpack(flat: Tensor, names: Sequence[str], shapes: Shapes) -> Iterator[tuple[str, Tensor]]:
     parts = flat.split([math.prod(shapes[name]) for name in names])
     return ((name, part.view(tuple(shapes[name]))) for name, part in zip(names, parts, strict=True))
-
-
-def architecture(spec: ModelSpec) -> dict[str, str]:
-    """What two models must share, for the weights of one to mean the same in the other."""
-    values = {field.name: getattr(spec, field.name) for field in fields(spec) if field.name != "adapters"}
-    return {name: repr(sorted(x.items()) if isinstance(x, Mapping) else x) for name, x in values.items()}

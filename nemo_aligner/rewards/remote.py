@@ -12,13 +12,13 @@ from nemo_aligner.console import log
 from nemo_aligner.data.attributes import chat_fields
 from nemo_aligner.data.encoder import Encoder
 from nemo_aligner.data.records import NemoChat, as_messages
+from nemo_aligner.data.tokens import vocabulary_hash
 from nemo_aligner.engine.settings import LayoutSettings
 from nemo_aligner.errors import AlignerError, InputError
 from nemo_aligner.losses.reward import merge
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.remote.endpoint import Endpoint, Refused
 from nemo_aligner.remote.triton import Arrays, TritonModel, runs_of, texts, token_inputs
-from nemo_aligner.remote.vocabulary import vocabulary_hash
 from nemo_aligner.rewards.base import PendingScores, Response, Reward
 
 

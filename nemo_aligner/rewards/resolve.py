@@ -75,13 +75,18 @@ def open_model(
     standardization: Standardization,
     attribute_weights: Sequence[float] | None,
 ) -> TokenReward:
-    files = ModelFiles(source)
-    architecture = (files.raw_config.get("architectures") or ["a model of unknown class"])[0]
-    if not architecture.endswith("ForSequenceClassification"):
-        raise InputError(f"{source} is {architecture} and has no reward head; train one with `nemo-aligner rm`")
+    files = reward_files(source)
     if CARD_KEY not in files.raw_config:
         return ClassifierReward(files, settings)
     reward = ModelReward(files, attribute_weights)
     if standardization.enable and reward.card.regression:
         raise InputError(f"{source} is a regression model, whose labels set its scale; turn reward_standardization off")
     return reward
+
+
+def reward_files(source: str) -> ModelFiles:
+    files = ModelFiles(source)
+    architecture = (files.raw_config.get("architectures") or ["a model of unknown class"])[0]
+    if not architecture.endswith("ForSequenceClassification"):
+        raise InputError(f"{source} is {architecture} and has no reward head; train one with `nemo-aligner rm`")
+    return files

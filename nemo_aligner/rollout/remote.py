@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from nemo_aligner.batch.sample import ints
+from nemo_aligner.data.tokens import vocabulary_hash
 from nemo_aligner.engine.base import Engine
 from nemo_aligner.errors import AlignerError, InputError
 from nemo_aligner.models.spec import ModelSpec
@@ -19,8 +20,7 @@ from nemo_aligner.parallel.channel import Channel, gpu_id
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.remote.endpoint import Endpoint, Refused
 from nemo_aligner.remote.triton import INFO_KEY, runs_of
-from nemo_aligner.remote.vocabulary import vocabulary_hash
-from nemo_aligner.remote.weights import architecture, buckets
+from nemo_aligner.remote.weights import buckets
 from nemo_aligner.rollout.base import Completion, Request, Sampler
 from nemo_aligner.rollout.weights import plain_shapes, plain_weights
 
@@ -40,7 +40,7 @@ def meet_server(server: Endpoint, spec: ModelSpec, tokenizer: Any, sequence_leng
         raise InputError(f"{server.name} takes no weights; start one with `nemo-aligner serve generate`")
     if info["vocabulary"] != vocabulary_hash(tokenizer):
         raise InputError(f"{server.name} has another tokenizer than the policy; start it with the policy as --model")
-    for name, own in architecture(spec).items():
+    for name, own in spec.describe().items():
         if (theirs := info["architecture"].get(name, own)) != own:
             raise InputError(
                 f"{server.name} runs a model whose {name} is {theirs}, not {own}; start it with the policy as --model"

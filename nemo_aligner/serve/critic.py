@@ -12,6 +12,7 @@ from nemo_aligner.console import log
 from nemo_aligner.data.dataset import check_vocabulary
 from nemo_aligner.data.encoder import Encoder
 from nemo_aligner.data.settings import TextSettings
+from nemo_aligner.data.tokens import vocabulary_hash
 from nemo_aligner.engine.base import Training
 from nemo_aligner.engine.create import compute_dtype, create_engine
 from nemo_aligner.engine.schedule import Schedule
@@ -22,7 +23,6 @@ from nemo_aligner.models.hub import ModelFiles
 from nemo_aligner.models.lora import adapt, describe_adapters
 from nemo_aligner.models.source import ModelSource
 from nemo_aligner.parallel.mesh import World
-from nemo_aligner.remote.vocabulary import vocabulary_hash
 from nemo_aligner.rewards.base import ClassifierSettings, Response
 from nemo_aligner.rewards.model import CARD_KEY, ModelReward
 from nemo_aligner.rewards.resolve import open_model

@@ -10,6 +10,7 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
+from nemo_aligner.data.tokens import vocabulary_hash
 from nemo_aligner.engine.create import compute_dtype
 from nemo_aligner.errors import AlignerError
 from nemo_aligner.inference.model import LanguageModel, RunsLanguageModel
@@ -17,8 +18,7 @@ from nemo_aligner.models.decoder import Decoder
 from nemo_aligner.parallel.channel import Channel
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.remote.settings import GENERATION_PORT
-from nemo_aligner.remote.vocabulary import vocabulary_hash
-from nemo_aligner.remote.weights import architecture, buckets, unpack
+from nemo_aligner.remote.weights import buckets, unpack
 from nemo_aligner.rollout import tensorrt, tensorrt_terms
 from nemo_aligner.rollout.backend import Backend
 from nemo_aligner.rollout.base import Request
@@ -108,7 +108,7 @@ class GenerationService(Service):
             "backend": "tensorrt_llm" if self._uses_tensorrt else "builtin",
             "dtype": str(self._dtype).removeprefix("torch."),
             "vocabulary": vocabulary_hash(self.model.encoder.tokenizer),
-            "architecture": architecture(self.model.source.spec),
+            "architecture": self.model.source.spec.describe(),
             "max_length": self.model.sequence_length,
             "max_rows": self.settings.inference.max_rows,
             "max_request_megabytes": self.settings.inference.max_request_megabytes,

@@ -8,12 +8,12 @@ import numpy as np
 from pydantic import Field
 
 from nemo_aligner.batch.sample import Ints
+from nemo_aligner.data.tokens import vocabulary_hash
 from nemo_aligner.engine.create import compute_dtype
 from nemo_aligner.engine.settings import LayoutSettings
 from nemo_aligner.losses.ppo import ValueScale
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.remote.triton import Arrays
-from nemo_aligner.remote.vocabulary import vocabulary_hash
 from nemo_aligner.rewards.base import ClassifierSettings, MergeSettings, Standardization, TokenReward
 from nemo_aligner.rewards.model import ModelReward
 from nemo_aligner.rewards.resolve import open_model

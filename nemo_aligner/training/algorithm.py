@@ -109,7 +109,7 @@ class Algorithm(ABC, Generic[C, Item]):
     def __init__(self, settings: C, world: World, given: Given) -> None:
         self.settings, self.world, self.given = settings, world, given
         self.dtype = compute_dtype(settings.trainer.precision, world.device)
-        preparer = Preparer(settings.model.data, lambda: self, self._state, Pulse(world.group.gather_objects))
+        preparer = Preparer(settings.model.data, lambda: self, self._state, Pulse(world.gather_unless_signalled))
         self.splits = Splits(settings.model.data, given.rows, preparer=preparer)
         files = ModelFiles(settings.pretrained_checkpoint.required())
         self.source = self.open_model(files)

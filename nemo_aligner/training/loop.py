@@ -13,7 +13,7 @@ from typing import Any
 from nemo_aligner.console import log
 from nemo_aligner.data.order import DataOrder, Position, rows_within
 from nemo_aligner.data.store import Lazy
-from nemo_aligner.errors import AlignerError, InputError
+from nemo_aligner.errors import AlignerError, InputError, Signalled
 from nemo_aligner.losses.base import Metrics
 from nemo_aligner.models.lora import describe_adapters
 from nemo_aligner.training.algorithm import Algorithm, Example, Report, Step
@@ -23,7 +23,7 @@ from nemo_aligner.training.folder import confirm_claim, refuse_other_algorithm, 
 from nemo_aligner.training.logs import Log, open_logs
 from nemo_aligner.training.progress import progress
 from nemo_aligner.training.settings import RunSettings
-from nemo_aligner.training.state import RunState, carry_on
+from nemo_aligner.training.state import RunState, carry_on, describe_setup
 from nemo_aligner.training.stop import TIME_LIMIT, Stop
 
 # Validation metrics that go to the logs, but not to the console.
@@ -41,6 +41,11 @@ class Result:
     """Those of the last step."""
     stopped: str | None = None
     """Why the run stopped early, if it did: `SIGTERM`, `SIGUSR1` or `max_time_per_run`."""
+
+
+def stopped_early(folder: Path, step: int, metrics: Metrics, reason: str, total: int | None = None) -> Result:
+    log.info("stopped by %s at step %d%s; repeat the command to go on", reason, step, f" of {total}" if total else "")
+    return Result(folder, None, step, metrics, reason)
 
 
 def _finite(metrics: Metrics) -> Metrics:
@@ -62,6 +67,7 @@ class Loop:
         self.checkpoints = Checkpoints(folder, self.settings.exp_manager, self.ranks)
         self.state = RunState(self.settings.section, train.fingerprint, self.settings.model_dump(mode="json"))
         self.state.data_origins = {split: dataset.origins for split, dataset in algorithm.datasets.items()}
+        self.state.setup = describe_setup(algorithm.source.spec, algorithm.encoder.tokenizer)
         self.logs: list[Log] = []
 
     def run(self) -> Result:
@@ -81,7 +87,11 @@ class Loop:
             )
         if self.stop.is_signalled():
             return self._stopped(total)
-        self._start(checkpoint, total)
+        try:
+            self._start(checkpoint, total)
+        except Signalled:
+            self.stop.check()
+            return self._stopped(total)
 
         if self.ranks.is_first:
             self.checkpoints.set_damaged_aside()
@@ -109,10 +119,7 @@ class Loop:
         return Result(self.folder, export(self.algorithm, self.folder), state.step, state.metrics, stopped)
 
     def _stopped(self, total: int) -> Result:
-        log.info(
-            "stopped by %s at step %d of %d; repeat the command to go on", self.stop.reason, self.state.step, total
-        )
-        return Result(self.folder, None, self.state.step, self.state.metrics, self.stop.reason)
+        return stopped_early(self.folder, self.state.step, self.state.metrics, str(self.stop.reason), total)
 
     def _start(self, checkpoint: Path | None, total: int) -> None:
         algorithm, state = self.algorithm, self.state

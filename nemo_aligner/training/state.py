@@ -1,5 +1,6 @@
 """A checkpoint's `state.json`, and how the run that resumes from it may differ."""
 
+import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,9 +12,11 @@ from pydantic import TypeAdapter
 from nemo_aligner.config.settings import leaves
 from nemo_aligner.console import log
 from nemo_aligner.data.order import Position
+from nemo_aligner.data.tokens import vocabulary_hash
 from nemo_aligner.engine.base import Counters
 from nemo_aligner.errors import InputError
 from nemo_aligner.losses.base import Metrics
+from nemo_aligner.models.spec import ModelSpec
 from nemo_aligner.training.algorithm import Example
 
 FORMAT_VERSION = 1
@@ -36,6 +39,8 @@ class RunState:
     adapters: dict[str, str] = field(default_factory=dict)
     data_origins: dict[str, dict[str, str]] = field(default_factory=dict)
     """For each split, a description of each file."""
+    setup: dict[str, str] = field(default_factory=dict)
+    """What the model's own files decide: its architecture, its vocabulary and its chat template."""
     unlogged: list[Example] | None = None
     """If a signal left no time for this step's validation: its examples, which are logged with it on resuming."""
     has_checksums: bool = False
@@ -47,6 +52,11 @@ _STATE = TypeAdapter(RunState)
 
 class Unreadable(InputError):
     """Unlike a state from a later version, this one is damaged."""
+
+
+def describe_setup(spec: ModelSpec, tokenizer: Any) -> dict[str, str]:
+    template = hashlib.sha256(str(tokenizer.chat_template).encode()).hexdigest()[:8]
+    return {**spec.describe(), "vocabulary": vocabulary_hash(tokenizer), "chat template": template}
 
 
 def dump_state(state: RunState) -> bytes:
@@ -85,7 +95,16 @@ def carry_on(checkpoint: Path, fresh: RunState) -> RunState:
             + "".join(f"  {change}\n" for change in (*files.get("train", ()), *settings))
             + "Restore the data and length limit to resume, or give a new --out to train on this data"
         )
+    changed = [name for name, value in fresh.setup.items() if saved.setup.get(name, value) != value]
+    if "vocabulary" in changed:
+        raise InputError(
+            f"the tokenizer has changed since {checkpoint} was saved, so its weights would read other tokens. Restore "
+            "the model's files to resume, or give a new --out"
+        )
     log.info("resuming from %s", checkpoint)
+    if changed:
+        changes = [f"{name}: {saved.setup[name]} -> {fresh.setup[name]}" for name in changed]
+        log.warning("the weights are the checkpoint's, but the model's files have changed: %s", "; ".join(changes))
     if settings:
         log.warning("the weights are the checkpoint's, but these settings have changed: %s", "; ".join(settings))
     for split, changes in files.items():
@@ -93,7 +112,7 @@ def carry_on(checkpoint: Path, fresh: RunState) -> RunState:
         rows = [list(state.data_origins.get(split, {}).values()) for state in (saved, fresh)]
         if split != "train" and rows[0] != rows[1]:
             log.warning("the %s data has changed, so earlier scores do not compare: %s", split, "; ".join(changes))
-    saved.settings, saved.data_origins = fresh.settings, fresh.data_origins
+    saved.settings, saved.data_origins, saved.setup = fresh.settings, fresh.data_origins, fresh.setup
     return saved
 
 

@@ -8,17 +8,18 @@ from typing import Any, ClassVar
 from nemo_aligner.config.load import load_settings
 from nemo_aligner.config.overrides import Override, as_overrides, literal
 from nemo_aligner.console import is_first_process, speak
-from nemo_aligner.errors import InputError
+from nemo_aligner.errors import InputError, Signalled
 from nemo_aligner.parallel.launch import launch, world_size
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.parallel.signals import STOP_SIGNALS, stop_requests
 from nemo_aligner.training.algorithm import Algorithm, Given
+from nemo_aligner.training.checkpoints import Checkpoints
 from nemo_aligner.training.dry_run.plan import make_plan
 from nemo_aligner.training.dry_run.report import describe
 from nemo_aligner.training.export import check_export
 from nemo_aligner.training.folder import claim_folder
 from nemo_aligner.training.logs import check_extras
-from nemo_aligner.training.loop import Loop, Result
+from nemo_aligner.training.loop import Loop, Result, stopped_early
 from nemo_aligner.training.settings import RunSettings
 from nemo_aligner.training.stop import Stop
 
@@ -97,7 +98,13 @@ class Trainer:
 def _fit(algorithm_class: type[Algorithm[Any, Any]], settings: RunSettings, given: Given, world: World) -> Result:
     with stop_requests(STOP_SIGNALS) as received:
         stop = Stop(world.group, settings.exp_manager.time_limit(), received)
-        algorithm = algorithm_class(settings, world, given)
+        world.signals, claim = received, partial(claim_folder, settings.exp_manager, settings.section, world.group)
+        try:
+            algorithm = algorithm_class(settings, world, given)
+        except Signalled as signal:
+            with claim() as folder:
+                steps = Checkpoints(folder, settings.exp_manager, world.group).wait()
+                return stopped_early(folder, max(steps, default=0), {}, str(signal))
         check_export(algorithm)
-        with algorithm.cleanup, claim_folder(settings.exp_manager, settings.section, world.group) as folder:
+        with algorithm.cleanup, claim() as folder:
             return Loop(algorithm, folder, stop).run()

@@ -30,7 +30,7 @@ def is_checkpoint(name: str) -> bool:
 def _split(name: str) -> tuple[Path, str | None]:
     """`CHECKPOINT@MODEL`, unless a file has the whole name."""
     for at in (match.start() for match in re.finditer("@", name) if not os.path.exists(os.path.expanduser(name))):
-        if os.path.exists(path := os.path.expanduser(name[:at])):
+        if os.path.exists(path := os.path.expanduser(name[:at])) or path.endswith(".nemo"):
             return Path(path), name[at + 1 :] or None
     return Path(name).expanduser(), None
 
