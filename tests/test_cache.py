@@ -204,7 +204,7 @@ def test_a_hit_has_the_same_effects_and_messages(gpt2, tmp_path, passes, message
         return [*messages], encoder.stop_ids, encoder.tokenizer.chat_template, encoder.tokenizer.init_kwargs.keys()
 
     with pytest.MonkeyPatch.context() as patch:  # the entry is written by a rank that prints nothing
-        patch.setenv("RANK", "1")
+        patch.setattr("nemo_aligner.training.trainer.is_first_process", lambda: False)
         assert not start()[0]
     hit = start()
     assert passes == ["train", "validation"]

@@ -53,7 +53,8 @@ BASIC = ["sft", "rm", "ppo"]  # between them, they use each part of the engine t
 def train_and_die(algorithm, model, out, *arguments, **named):
     def step(self, real=TorchEngine.step):
         metrics = real(self)
-        if (out / "checkpoints/step_00000002").exists():
+        if 2 in runs.series(out, "step"):
+            runs.wait_until((out / "checkpoints/step_00000002").exists)  # it is written in the background
             os.kill(os.getpid(), signal.SIGKILL)
         return metrics
 

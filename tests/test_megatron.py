@@ -182,7 +182,7 @@ def test_a_missing_extra_is_named_before_weights_load(llama, tmp_path, monkeypat
 
     monkeypatch.setattr(metadata, "version", version)
     monkeypatch.setattr(ModelSource, "load", None)
-    with pytest.raises(InputError, match=rf"{installed or 'not installed'}.*pip install 'nemo_aligner\[megatron\]'"):
+    with pytest.raises(InputError, match=rf"{installed or 'not installed'}.*pip install '\.\[megatron\]'"):
         runs.train("sft", llama, tmp_path, MEGATRON)
 
 
