@@ -10,6 +10,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
+from nemo_aligner import PPOTrainer
 from nemo_aligner.cli.main import main
 from tests import jobs, runs, slurm, tiny
 
@@ -244,6 +245,54 @@ def test_two_torchrun_agents_in_two_network_namespaces_train_as_one_job(nodes, l
         assert (first.end(), second.end()) == (0, 0), first.output + second.output
     assert "sft 6/6" in first.output and "sft 6/6" not in second.output
     runs.assert_same_run(tmp_path / "run", whole, exact=True)
+
+
+def test_servers_on_another_node_give_the_in_process_run_and_their_silence_is_an_error(
+    nodes, llama, reward_model, tmp_path
+):
+    keys = runs.PPO | {
+        "trainer.max_steps": 2,
+        "model.optim.name": "sgd",
+        "model.optim.lr": 0.05,
+        "critic.optim.name": "sgd",
+    }
+    prompts = tiny.write_rows(tmp_path / "prompts.jsonl", tiny.prompt_rows(16))
+    own = PPOTrainer(llama, prompts, reward=reward_model, out=tmp_path / "own", overrides=keys).fit().out
+
+    def start(node, *words):
+        command = ["ip", "netns", "exec", nodes[node], *runs.python("-m", "nemo_aligner"), *words]
+        return stack.enter_context(jobs.Job(tmp_path, *command, NEMO_ALIGNER_TOKEN="s3cret"))
+
+    actor = ["ppo", "--model", llama, "--train", prompts, *(f"{key}={value}" for key, value in keys.items())]
+    actor += [
+        "remote_critic_rm.critic.ip=10.0.0.2",
+        "model.ppo.generation_url=http://10.0.0.2:8000",
+        "remote.startup_timeout=300",
+    ]
+    with ExitStack() as stack:
+        start(1, "serve", "generate", "--model", llama, "--host", "10.0.0.2")
+        start(
+            1,
+            "serve",
+            "critic",
+            "--model",
+            reward_model,
+            "--host",
+            "0.0.0.0",
+            "--out",
+            tmp_path / "critic",
+            "model.optim.name=sgd",
+        )
+        job = start(0, *actor, "--out", tmp_path / "served")
+        assert job.end() == 0, job.output
+        runs.assert_same_run(tmp_path / "served", own)
+
+        job = start(0, *actor, "--out", tmp_path / "cut", "trainer.max_steps=100000", "remote.timeout=20")
+        runs.wait_until(lambda: "ppo 1/" in job.output)
+        subprocess.run(["ip", "-n", nodes[1], "link", "set", "cable", "down"], check=True)
+        assert job.end() == 1 and "server at http://10.0.0.2:" in job.output and "Traceback" not in job.output, (
+            job.output
+        )
 
 
 def test_a_node_that_falls_silent_ends_the_job(nodes, llama, tmp_path):

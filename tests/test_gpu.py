@@ -1,5 +1,7 @@
 """The CUDA paths against the CPU: `make test-gpu`."""
 
+import os
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -9,6 +11,7 @@ from nemo_aligner.kernels.attention import varlen_agrees
 from nemo_aligner.losses.language import NextTokenLoss
 from nemo_aligner.parallel.mesh import World
 from tests import runs, tiny
+from tests.servers import Server
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda", 0)
@@ -65,3 +68,15 @@ def test_ppo_in_bf16_through_a_resume(tmp_path):
 def test_nccl_layouts_match_one_gpu(llama, tmp_path, sizes):
     alone = runs.train("ppo", llama, tmp_path / "alone", runs.SGD)
     runs.assert_same_run(runs.train("ppo", llama, tmp_path / "two", runs.SGD, sizes).out, alone.out)
+
+
+@pytest.mark.parametrize("gpu", [0, 1], ids=["gloo-on-one-gpu", "nccl-between-two"])
+def test_rollouts_from_a_server_match_the_trainers_own(llama, tmp_path, monkeypatch, gpu):
+    if gpu >= torch.cuda.device_count():
+        pytest.skip("needs two GPUs")
+    alone = runs.train("grpo", llama, tmp_path / "alone", runs.SGD)
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible.split(",")[gpu] if visible else str(gpu))
+    with Server("generate", llama, "trainer.precision=32") as server:
+        served = runs.train("grpo", llama, tmp_path / "served", runs.SGD, {"model.grpo.generation_url": server.url})
+    runs.assert_same_run(served.out, alone.out)

@@ -208,6 +208,8 @@ def test_upstreams_script_serves_attributes_for_steerlm_and_stops_on_sigint(llam
         rated = infer(server, sentences=column(TEXTS[:7]))
         assert rated.shape == (7, len(ATTRIBUTES))
         np.testing.assert_allclose(rated, expected.detach(), atol=1e-4)
+        served, own = (score(source, tiny.chat_rows(3)) for source in (server.url, rater))
+        assert [x["reward"] for x in served] == pytest.approx([x["reward"] for x in own], abs=1e-4)
         capsys.readouterr()
         outputs = []
         for source in (server.url, rater):

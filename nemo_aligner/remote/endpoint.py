@@ -23,7 +23,7 @@ R = TypeVar("R")
 _CONNECT_SECONDS = 10
 _TRY_AGAIN = (429, 502, 503, 504)
 # A node that dies closes no connection. With these, the kernel notices within half a minute.
-_KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
+_KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 30_000}
 
 
 class Refused(AlignerError):
