@@ -127,12 +127,13 @@ def files(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def test_what_cannot_resume_is_refused_and_nothing_is_lost(llama, gpt2, finished):
+def test_what_cannot_resume_is_refused_and_nothing_is_lost(llama, gpt2, teacher, finished):
     before = files(finished)
     attempts = {
         "training data has changed": ("sft", llama, {}, tiny.chat_rows(20, seed=5)),
         "run of sft, not rm": ("rm", llama, {}, None),
-        "another model": ("sft", gpt2, {}, None),
+        "another model": ("sft", teacher, {}, None),
+        "tokenizer has changed": ("sft", gpt2, {}, None),
         "resume_if_exists is false": ("sft", llama, {"exp_manager.resume_if_exists": False}, None),
         "branch off": (
             "sft",
