@@ -44,7 +44,8 @@ class Server:
         return [psutil.Process(self.process.pid), *psutil.Process(self.process.pid).children(recursive=True)]
 
     def megabytes(self):
-        return sum(each.memory_full_info().pss for each in self.family()) / 2**20
+        """Without mapped files, whose pages other jobs share and the system reclaims."""
+        return sum(info.rss - info.shared for info in map(psutil.Process.memory_info, self.family())) / 2**20
 
     def listeners(self):
         return {c.laddr.ip for each in self.family() for c in each.net_connections() if c.status == "LISTEN"}

@@ -24,6 +24,7 @@ from nemo_aligner.models.hub import ModelFiles
 from nemo_aligner.models.source import ModelSource
 from nemo_aligner.parallel.launch import launch
 from nemo_aligner.parallel.mesh import World
+from nemo_aligner.parallel.pieces import Part
 from nemo_aligner.parallel.region import TensorRegion
 from nemo_aligner.rollout.local import LocalSampler
 from nemo_aligner.training.dry_run.activations import MicroBatchMemory
@@ -232,15 +233,15 @@ class Watched(torch.overrides.TorchFunctionMode):
 def _shards(world):
     found = []
     for keys in ({"tensor_model_parallel_size": 2}, {"pipeline_model_parallel_size": 2}):
-        watched, reader = Watched(), ModelSource.reader
+        watched, reader = Watched(), ModelSource.part_reader
 
         def noted(source, watched=watched, reader=reader):
             read = reader(source)
-            watched.places.update(storages(map(read, source.spec.shapes())))
+            watched.places.update(storages(read(Part.of(*each)) for each in source.spec.shapes().items()))
             return read
 
         with pytest.MonkeyPatch.context() as patch, watched:
-            patch.setattr(ModelSource, "reader", noted)
+            patch.setattr(ModelSource, "part_reader", noted)
             engine = runs.open_engine(SMOL, world, trainable=True, **keys)
         in_layers = [piece for piece in engine.state() if piece.part.name.startswith("layers.")]
         moments = sum(piece.data.numel() for piece in in_layers if ".exp_avg" in piece.part.name)

@@ -212,7 +212,7 @@ def test_the_server_answers_clients_and_follows_a_trainer(models, fake, tmp_path
             body = {"prompt": prompt, "max_tokens": 8, "logprobs": 0, "temperature": 0.6}
             return post(f"{server.url}/v1/completions", body | own)
 
-        asked = [{"top_p": 0, "seed": 1}, {"top_p": 0, "seed": 2}, {"top_k": 3}, {"greedy": True}]
+        asked = [{"seed": 1}, {"seed": 2}, {"top_k": 3}, {"greedy": True}]
         asked += [{"greedy": True, "stop_token_ids": [greedy[2], 2**40]}, {"repetition_penalty": 1.3}]
         with ThreadPoolExecutor(len(asked)) as pool:
             *replies, (status, refusal) = pool.map(ask, asked)
