@@ -54,15 +54,25 @@ def reward_model(llama, tmp_path_factory):
     return runs.train("rm", llama, tmp_path_factory.mktemp("rm"), {"model.optim.lr": 3e-3}).model
 
 
+def _logged(request, level):
+    heard = []
+    handler = logging.Handler(level)
+    handler.emit = lambda record: heard.append(record.getMessage())
+    log.addHandler(handler)
+    request.addfinalizer(lambda: log.removeHandler(handler))
+    return heard
+
+
 @pytest.fixture
 def warnings_(request):
     """The warnings that the package logs in this process."""
-    messages = []
-    handler = logging.Handler(logging.WARNING)
-    handler.emit = lambda record: messages.append(record.getMessage())
-    log.addHandler(handler)
-    request.addfinalizer(lambda: log.removeHandler(handler))
-    return messages
+    return _logged(request, logging.WARNING)
+
+
+@pytest.fixture
+def messages(request):
+    """All that it logs."""
+    return _logged(request, logging.NOTSET)
 
 
 @pytest.fixture

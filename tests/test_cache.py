@@ -4,7 +4,6 @@ import errno
 import fcntl
 import importlib
 import json
-import logging
 import os
 import sys
 import threading
@@ -22,7 +21,6 @@ from hypothesis import strategies as st
 from nemo_aligner import InputError
 from nemo_aligner.batch.sample import Sample, ints
 from nemo_aligner.config.settings import Settings, fields
-from nemo_aligner.console import log
 from nemo_aligner.data import conversion, files, identity, json_text, pulse
 from nemo_aligner.data.codec import Codec, Unstorable
 from nemo_aligner.data.records import Record, Row, Span
@@ -47,16 +45,6 @@ def passes(monkeypatch):
     seen, run = [], conversion.Conversion.run
     monkeypatch.setattr(conversion.Conversion, "run", lambda self, file: seen.append(self.split) or run(self, file))
     return seen
-
-
-@pytest.fixture
-def messages(request):
-    heard = []
-    handler = logging.Handler()
-    handler.emit = lambda record: heard.append(record.getMessage())
-    log.addHandler(handler)
-    request.addfinalizer(lambda: log.removeHandler(handler))
-    return heard
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from nemo_aligner.algorithms.ppo_settings import CriticServer, CriticSettings
 from nemo_aligner.algorithms.updates import in_batches, mean_of
+from nemo_aligner.batch.chunks import chunks
 from nemo_aligner.batch.sample import Sample
 from nemo_aligner.console import log
 from nemo_aligner.data.tokens import vocabulary_hash
@@ -22,7 +23,7 @@ from nemo_aligner.losses.base import Metrics
 from nemo_aligner.losses.ppo import ClippedValueLoss, ValueSample, ValueScale
 from nemo_aligner.parallel.group import Group
 from nemo_aligner.remote.endpoint import Endpoint, Refused
-from nemo_aligner.remote.triton import Arrays, TritonModel, runs_of, token_inputs
+from nemo_aligner.remote.triton import Arrays, TritonModel, token_inputs
 from nemo_aligner.seeds import derive_seed
 
 _PLACE = "critic_checkpoint"
@@ -108,14 +109,14 @@ class RemoteCritic(Critic):
             rows = self._infer.infer(inputs, ["values"])["values"]
             return [row[each.sources] for row, each in zip(rows, part, strict=True)]
 
-        parts = runs_of(samples, min(self._server.settings.rows_per_request, self.info["max_rows"]))
+        parts = list(chunks(samples, min(self._server.settings.rows_per_request, self.info["max_rows"])))
         replies = self._ranks.first_does(lambda: self._server.each(send, parts)())
         return [torch.from_numpy(values) for reply in replies for values in reply]
 
     def train(self, samples: Sequence[ValueSample | None]) -> Callable[[], Metrics]:
         size = self.info["global_batch_size"]
         most = min(self._server.settings.rows_per_request, self.info["max_rows"])
-        parts = list(enumerate(runs_of(samples, max(most // size, 1) * size), self._requests))
+        parts = list(enumerate(chunks(samples, max(most // size, 1) * size), self._requests))
         self._requests += len(parts)
         self._place = self._place._replace(trained_by=self._session.item())
         pending = self._server.each(self._update, parts if self._ranks.is_first else [], at_once=1)

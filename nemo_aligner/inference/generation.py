@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import field_validator
 
+from nemo_aligner.batch.chunks import chunks
 from nemo_aligner.data import nemo_chat
 from nemo_aligner.data.attributes import checked, format_label, parse_label, with_answer
 from nemo_aligner.data.dataset import check_vocabulary
@@ -13,7 +14,7 @@ from nemo_aligner.data.layouts import Layouts
 from nemo_aligner.data.records import NemoChat, Record, Row
 from nemo_aligner.data.tokens import decode
 from nemo_aligner.inference.model import LanguageModel, LanguageModelSettings, LanguageSettings
-from nemo_aligner.inference.tool import Inputs, Line, Overrides, Tool, chunks
+from nemo_aligner.inference.tool import Inputs, Line, Overrides, Tool
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.rollout.responder import Responder
 from nemo_aligner.rollout.settings import GenerationSettings

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
+from nemo_aligner.batch.chunks import chunks
 from nemo_aligner.data.layouts import Layouts
 from nemo_aligner.data.records import Row
 from nemo_aligner.engine.create import compute_dtype
-from nemo_aligner.inference.tool import InferenceModelSettings, InferenceSettings, Inputs, Line, Overrides, Tool, chunks
+from nemo_aligner.inference.tool import InferenceModelSettings, InferenceSettings, Inputs, Line, Overrides, Tool
 from nemo_aligner.losses.reward import merge
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.remote.endpoint import Endpoint

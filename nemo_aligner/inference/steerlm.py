@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from nemo_aligner.batch.chunks import chunks
 from nemo_aligner.console import log
 from nemo_aligner.data.attributes import (
     ATTRIBUTES,
@@ -18,7 +19,7 @@ from nemo_aligner.data.layouts import Layouts
 from nemo_aligner.data.records import NemoChat, Record, Row
 from nemo_aligner.engine.create import compute_dtype
 from nemo_aligner.errors import InputError
-from nemo_aligner.inference.tool import InferenceSettings, Line, Tool, ToolSettings, chunks
+from nemo_aligner.inference.tool import InferenceSettings, Line, Tool, ToolSettings
 from nemo_aligner.models.hub import ModelFiles
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.remote.endpoint import Endpoint

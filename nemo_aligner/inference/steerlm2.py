@@ -7,6 +7,7 @@ from typing import Annotated
 import torch
 from pydantic import Field, PositiveFloat
 
+from nemo_aligner.batch.chunks import chunks
 from nemo_aligner.config.settings import Settings
 from nemo_aligner.console import log
 from nemo_aligner.data.attributes import RESPONSE_SCORES, VALUES, as_chat, label_values, turn_fields, with_answer
@@ -17,7 +18,7 @@ from nemo_aligner.errors import InputError
 from nemo_aligner.inference.generation import GenerateSettings
 from nemo_aligner.inference.model import LanguageModel
 from nemo_aligner.inference.steerlm import AnnotateSettings, AttributeModel
-from nemo_aligner.inference.tool import Line, Tool, chunks
+from nemo_aligner.inference.tool import Line, Tool
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.rollout.responder import Responder
 from nemo_aligner.seeds import numbered_seeds

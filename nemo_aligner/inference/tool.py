@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 from nemo_aligner.config.load import load_settings
 from nemo_aligner.config.overrides import Override, as_overrides, literal
@@ -23,7 +23,6 @@ from nemo_aligner.parallel.mesh import World
 from nemo_aligner.training.settings import LaunchSettings, StartModel
 from nemo_aligner.training.trainer import PathLike
 
-T = TypeVar("T")
 Line = dict[str, Any]
 Inputs = PathLike | Iterable[str | Sequence[int] | Mapping[str, Any]]
 Overrides = Mapping[str, Any] | Sequence[str | Override]
@@ -49,11 +48,6 @@ class InferenceModelSettings(LayoutSettings, ReadingSettings):
 class InferenceSettings(ToolSettings):
     pretrained_checkpoint: StartModel = StartModel()
     model: InferenceModelSettings = InferenceModelSettings()
-
-
-def chunks(items: Sequence[T], size: int = 1024) -> Iterator[Sequence[T]]:
-    """The rows between two writes of results."""
-    return (items[first : first + size] for first in range(0, len(items), size))
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from nemo_aligner.batch.chunks import chunks
 from nemo_aligner.batch.outputs import Likeliest, Needs
 from nemo_aligner.batch.sample import continued
 from nemo_aligner.data.alignment import places, vocabulary_hash
@@ -14,7 +15,7 @@ from nemo_aligner.data.layouts import Layouts
 from nemo_aligner.data.records import Row
 from nemo_aligner.errors import InputError
 from nemo_aligner.inference.model import LanguageModel, LanguageSettings
-from nemo_aligner.inference.tool import Line, Tool, chunks
+from nemo_aligner.inference.tool import Line, Tool
 from nemo_aligner.parallel.mesh import World
 
 

@@ -3,7 +3,7 @@
 import json
 import struct
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import quote
 
 import numpy as np
@@ -11,7 +11,6 @@ import numpy as np
 from nemo_aligner.errors import InputError
 from nemo_aligner.remote.endpoint import Endpoint, Refused
 
-T = TypeVar("T")
 Arrays = dict[str, np.ndarray]
 
 INFO_KEY = "nemo_aligner"
@@ -36,10 +35,6 @@ def padded(rows: Sequence[Any], width: int, dtype: type) -> np.ndarray:
 def token_inputs(rows: Sequence[Any]) -> Arrays:
     lengths = np.array([[len(row)] for row in rows], np.int64)
     return {"tokens": padded(rows, int(lengths.max()), np.int64), "sequence_lengths": lengths}
-
-
-def runs_of(items: Sequence[T], size: int) -> list[Sequence[T]]:
-    return [items[first : first + size] for first in range(0, len(items), size)]
 
 
 class TritonModel:

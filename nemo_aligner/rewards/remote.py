@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nemo_aligner.batch.chunks import chunks
 from nemo_aligner.console import log
 from nemo_aligner.data.attributes import chat_fields
 from nemo_aligner.data.encoder import Encoder
@@ -18,7 +19,7 @@ from nemo_aligner.errors import AlignerError, InputError
 from nemo_aligner.losses.reward import merge
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.remote.endpoint import Endpoint, Refused
-from nemo_aligner.remote.triton import Arrays, TritonModel, runs_of, texts, token_inputs
+from nemo_aligner.remote.triton import Arrays, TritonModel, texts, token_inputs
 from nemo_aligner.rewards.base import PendingScores, Response, Reward
 
 
@@ -95,7 +96,7 @@ class RemoteReward(Reward):
 
     def _begin(self, responses: Sequence[Response]) -> Callable[[], Tensor]:
         """Rows go in their order, so that a group's shared prompt is computed once."""
-        parts = runs_of(responses, min(self._server.settings.rows_per_request, self.info["max_rows"]))
+        parts = list(chunks(responses, min(self._server.settings.rows_per_request, self.info["max_rows"])))
         if "vocabulary" not in self.info:  # a tokenizer is for one thread at a time
             pending = self._server.each(self._send, list(map(self._plain_inputs, parts)))
         else:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nemo_aligner.batch.chunks import chunks
 from nemo_aligner.batch.sample import ints
 from nemo_aligner.data.tokens import vocabulary_hash
 from nemo_aligner.engine.base import Engine
@@ -19,7 +20,7 @@ from nemo_aligner.models.spec import ModelSpec
 from nemo_aligner.parallel.channel import Channel, gpu_id
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.remote.endpoint import Endpoint, Refused
-from nemo_aligner.remote.triton import INFO_KEY, runs_of
+from nemo_aligner.remote.triton import INFO_KEY
 from nemo_aligner.remote.weights import buckets
 from nemo_aligner.rollout.base import Completion, Request, Sampler
 from nemo_aligner.rollout.weights import plain_shapes, plain_weights
@@ -79,7 +80,7 @@ class RemoteSampler(Sampler):
         for index, request in enumerate(requests):
             alike.setdefault((request.sampling, request.stopping), []).append(index)
         size = min(self._server.settings.rows_per_request, self._info["max_rows"])
-        parts = [part for indices in alike.values() for part in runs_of(indices, size)]
+        parts = [part for indices in alike.values() for part in chunks(indices, size)]
         replies = self._server.each(lambda part: self._send([requests[index] for index in part]), parts)()
         found = {
             index: x for part, reply in zip(parts, replies, strict=True) for index, x in zip(part, reply, strict=True)

@@ -147,16 +147,16 @@ class CriticService(Service):
         if self.world.group.is_first:
             steps = checkpoints.steps()
             for old in set(steps) - {step, *(steps[-2:] if keep is None else keep)}:
-                discard(_path(checkpoints, old))
+                discard(checkpoints.path(old))
 
     def restore(self, session: int | None, run: int | None, stamp: int | None, step: int) -> None:
         """Step 0 is the start."""
         checkpoints = self._checkpoints(run)
-        state = self._saved_state(_path(checkpoints, step), stamp) if step else None
+        state = self._saved_state(checkpoints.path(step), stamp) if step else None
         self._session, self._done = None, {}
         if state:
-            checkpoints.load(_path(checkpoints, step), state, {"critic": self._critic.engine})
-            log.info("went back to %s", _path(checkpoints, step))
+            checkpoints.load(checkpoints.path(step), state, {"critic": self._critic.engine})
+            log.info("went back to %s", checkpoints.path(step))
         elif self._critic.engine.counters.updates:
             del self._critic  # its memory is needed
             self._create()
@@ -197,7 +197,3 @@ class CriticService(Service):
             raise response.record.row.error("there is no text to score")
         check_vocabulary(response.record, ids, self._source.spec.vocab_size)
         return ints(ids)
-
-
-def _path(checkpoints: Checkpoints, step: int) -> Path:
-    return checkpoints.folder / f"step_{step:08}"

@@ -109,7 +109,7 @@ class Checkpoints:
         self._background.wait()
         state.counters, state.has_checksums = {role: engine.counters for role, engine in engines.items()}, True
         pieces = [piece for piece in _pieces(engines) if not piece.is_copy]
-        target = self.folder / f"step_{state.step:08}"
+        target = self.path(state.step)
         if in_background:
             pieces = [replace(piece, data=piece.data.detach().to("cpu", copy=True)) for piece in pieces]
             tensors = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
@@ -162,6 +162,9 @@ class Checkpoints:
             raise InputError(
                 f"exp_manager.checkpoint_callback_params.monitor={monitor} is not logged. Did you mean '{nearest}'?"
             )
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step_{step:08}"
 
     def steps(self) -> list[int]:
         return [int(path.name.removeprefix("step_")) for path in self._saved()]
