@@ -16,6 +16,8 @@ Answer = str | Messages
 class Row:
     fields: Mapping[str, Any]
     where: str
+    cells: bool = False
+    """From a CSV or TSV file, in which every value is text and a missing one is empty."""
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{self.where}: {problem}")
