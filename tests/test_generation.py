@@ -132,6 +132,6 @@ def test_draws_follow_the_softmax():
     tokens, shares = [0, 1, 255, 256, 600, 699], torch.tensor([0.05, 0.3, 0.1, 0.15, 0.35, 0.05])
     logits = torch.full((8000, 700), -torch.inf)
     logits[:, tokens] = shares.log() + 3
-    counts = draw(logits, [np.random.default_rng(seed) for seed in range(8000)]).bincount(minlength=700)
+    counts = draw(logits, [np.random.default_rng(seed) for seed in range(8000)])[0].bincount(minlength=700)
     assert counts[tokens].sum() == 8000
     assert ((counts[tokens] - 8000 * shares) ** 2 / (8000 * shares)).sum() < 20.5  # chi-square, 5 degrees, p = 0.001

@@ -2,15 +2,20 @@
 
 import subprocess
 import sys
+from functools import partial
 from itertools import pairwise
 
 import pytest
 import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.nn.attention import varlen
+from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb
 
 from nemo_aligner.batch.tree import pack
 from nemo_aligner.console import speak
-from nemo_aligner.kernels import attention, head
+from nemo_aligner.kernels import attention, checked, cpu_attention, head, paged, pointwise
 from nemo_aligner.parallel.group import Group
 from tests import runs
 
@@ -77,8 +82,9 @@ def use_varlen(monkeypatch):
     clear()
 
 
-@pytest.mark.parametrize("backend", ["portable", "varlen"])
-def test_packed_rows_attend_as_they_do_alone(use_varlen, backend):
+@pytest.mark.parametrize("backend", ["portable", "blockwise", "varlen"])
+def test_packed_rows_attend_as_they_do_alone(use_varlen, monkeypatch, backend):
+    monkeypatch.setattr(cpu_attention, "BLOCK", 2)
     use_varlen(documented_varlen)
     rows = [[1, 2, 3, 4, 5, 0], [1, 2, 3, 9, 0], [7, 8, 0], [1, 2, 3, 4, 6, 6, 0]]
     batch = pack([runs.sample(row) for row in rows], True, runs.CPU)
@@ -102,3 +108,73 @@ def test_the_flash_path_is_used_only_if_it_agrees(use_varlen, warnings_, align, 
     use_varlen(lambda *args, window_size: documented_varlen(*args, window_size=window_size, align=align))
     assert attention.varlen_agrees(runs.CPU, torch.bfloat16, 4, 2, 16, sliding) == bool(align)
     assert len(warnings_) == 1 - align
+
+
+def with_gradients(function, *inputs):
+    output = function(*inputs)
+    grad = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output)
+    return output, *torch.autograd.grad(output, inputs, grad)
+
+
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(
+    st.lists(st.lists(st.integers(0, 1), min_size=2, max_size=14), min_size=1, max_size=5),
+    st.integers(1, 6),
+    st.none() | st.integers(1, 9),
+)
+def test_blocks_of_any_size_give_flash_attentions_result(rows, block, window):
+    batch = pack([runs.sample(row) for row in rows], True, runs.CPU)
+    tree, generator = attention.TreeAttention(batch.segments), torch.Generator().manual_seed(0)
+    inputs = [torch.randn(len(batch.tokens), heads, 8, generator=generator).requires_grad_() for heads in (4, 2, 2)]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cpu_attention, "BLOCK", block)
+        patch.setattr(varlen, "varlen_attn", documented_varlen)
+        patch.setattr(attention, "_takes_grouped_heads", lambda: False)
+        actual, expected = (
+            with_gradients(partial(path, window=window), *inputs) for path in (tree.blockwise, tree.varlen)
+        )
+    torch.testing.assert_close(actual, expected, **runs.TOLERANCE)
+
+
+def test_the_norm_the_rotation_and_the_gate_match_transformers():
+    torch.manual_seed(0)
+    x, norm = torch.randn(7, 5, 8, requires_grad=True), LlamaRMSNorm(8, eps=1e-3)
+    norm.weight.data.normal_()
+    actual = with_gradients(lambda x, weight: pointwise.rms_norm(x, weight, 1e-3), x, norm.weight)
+    torch.testing.assert_close(actual, with_gradients(lambda x, _: norm(x), x, norm.weight))
+
+    def rotated(x):  # three heads of the five
+        q, k = apply_rotary_pos_emb(x[:, :2], x[:, 2:3], angles.cos().repeat(1, 2), angles.sin().repeat(1, 2))
+        return torch.cat([q, k, x[:, 3:]], 1)
+
+    angles = torch.randn(7, 4)
+    actual = with_gradients(lambda x: pointwise.rotate(x, angles.cos()[:, None], angles.sin()[:, None], 3), x)
+    torch.testing.assert_close(actual, with_gradients(rotated, x))
+    wide = torch.randn(7, 10, requires_grad=True)
+    expected = with_gradients(lambda x: F.silu(x[:, :5]) * x[:, 5:], wide)
+    torch.testing.assert_close(with_gradients(pointwise.swiglu, wide), expected)
+
+
+@pytest.mark.parametrize("window", [None, 70])
+@pytest.mark.parametrize("chains", [[[0, 1, 4], [0, 1, 2], [0, 3], [5]], [[2, 0], [1]]], ids=["shared", "apart"])
+def test_paged_attention_is_attention_over_each_sequences_own_keys(chains, window):
+    torch.manual_seed(0)
+    q, pool = torch.randn(len(chains), 6, 8), torch.randn(2, 7, paged.PAGE, 2, 8)
+    positions = [(len(chain) - 1) * paged.PAGE + 21 * index for index, chain in enumerate(chains)]
+    expected = []
+    for query, chain, position in zip(q, chains, positions, strict=True):
+        k, v = pool[:, chain].flatten(1, 2)[:, : position + 1][:, -(window or 0) :].transpose(1, 2)
+        expected.append(F.scaled_dot_product_attention(query[:, None], k, v, enable_gqa=True)[:, 0])
+    table = torch.tensor([chain + [6] * (4 - len(chain)) for chain in chains])
+    for read in (paged.ByPage(chains, positions), paged.ByTable(table, torch.tensor(positions))):
+        torch.testing.assert_close(read(q, pool, window), torch.stack(expected))
+
+
+@pytest.mark.parametrize("fault", ["wrong", "raises"])
+def test_compiled_code_that_fails_its_check_is_not_used(monkeypatch, warnings_, fault):
+    speak(True)
+    monkeypatch.setattr(checked, "takes_fast_paths", lambda x: True)
+    monkeypatch.setattr(torch, "compile", lambda function: torch.neg if fault == "wrong" else None)
+    double = checked.fused(lambda x: 2 * x)
+    assert [double(torch.ones(1)).item() for _ in range(2)] == [2, 2]
+    assert len(warnings_) == 1 and "portable path" in warnings_[0]

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from nemo_aligner.batch.sample import Sample
+from nemo_aligner.batch.sample import Sample, to_device
 
 S = TypeVar("S", bound=Sample)
 
@@ -59,9 +59,9 @@ class Outputs(Generic[S]):
     def sample_means(self, per_target: Tensor) -> Tensor:
         return torch.stack([part.mean(0) for part in self.split(per_target)])
 
-    def per_sample(self, field: Callable[[S], float]) -> Tensor:
-        return torch.tensor([field(sample) for sample in self.samples], dtype=torch.float64, device=self.values.device)
+    def per_sample(self, field: Callable[[S], float | list[float]]) -> Tensor:
+        return to_device(torch.tensor(list(map(field, self.samples)), dtype=torch.float64), self.values.device)
 
     def per_target(self, field: Callable[[S], Any]) -> Tensor:
         """A field that each sample holds once per target, lined up with `values`."""
-        return torch.cat([field(sample) for sample in self.samples]).to(self.values.device)
+        return to_device(torch.cat([field(sample) for sample in self.samples]), self.values.device)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nemo_aligner.batch.sample import Sample, common_prefix, ints
+from nemo_aligner.batch.sample import Sample, common_prefix, ints, to_device
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def pack(samples: Sequence[Sample], share: bool, device: torch.device, whole: bo
             queries.append(fresh)
 
     def tensor(parts: Sequence[np.ndarray]) -> Tensor:
-        return torch.from_numpy(np.concatenate(parts).astype(np.int64)).to(device, non_blocking=True)
+        return to_device(torch.from_numpy(np.concatenate(parts).astype(np.int64)), device)
 
     keys = [len(path) for path in key_rows]
     return MicroBatch(

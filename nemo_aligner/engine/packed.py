@@ -17,6 +17,7 @@ from nemo_aligner.engine.balance import LoadBalance
 from nemo_aligner.engine.base import Counters, Engine, Training
 from nemo_aligner.engine.settings import LayoutSettings
 from nemo_aligner.losses.base import Loss, Metrics, Objective
+from nemo_aligner.models.costs import costs
 from nemo_aligner.models.source import ModelSource
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.parallel.pieces import Piece, assemble, fill
@@ -163,8 +164,13 @@ class PackedEngine(Engine):
             shares.append(share)
             return total
 
-        self._run(samples, loss.needs, apply_loss, train, balance)
-        return objective.metrics(self._collect([{name: x.item() for name, x in share.items()} for share in shares]))
+        pulls = [train and (balance is not None or loss.has_gradient(sample)) for sample in samples]
+        for backward in (True, False):
+            if part := [sample for sample, pull in zip(samples, pulls, strict=True) if pull == backward]:
+                self._run(part, loss.needs, apply_loss, backward, balance)
+        # The host reads the metrics once, after it has queued all the work.
+        values = iter(torch.stack([x.double() for share in shares for x in share.values()]).tolist() if shares else ())
+        return objective.metrics(self._collect([{name: next(values) for name in share} for share in shares]))
 
     def _collect(self, own: list[Any]) -> list[Any]:
         """What the last stage of each replica found, on every rank."""
@@ -185,6 +191,7 @@ class PackedEngine(Engine):
             units=layout.micro_batch_size if train else layout.forward_micro_batch_size or layout.micro_batch_size,
             share=layout.share_prefixes,
             min_micro_batches=self._min_micro_batches,
+            costs=costs(self.source.spec),
         )
         planned = plan(samples, limits, mesh.dp.size)
         members = planned[mesh.dp.rank]

@@ -11,6 +11,7 @@ from nemo_aligner.engine.optimizer import ShardedOptimizer
 from nemo_aligner.engine.packed import PackedEngine, Work
 from nemo_aligner.engine.settings import LayoutSettings
 from nemo_aligner.kernels.attention import TreeAttention
+from nemo_aligner.kernels.linear import Postponed
 from nemo_aligner.models.decoder import Decoder
 from nemo_aligner.models.forward_pass import Dropout, Pass
 from nemo_aligner.models.source import ModelSource
@@ -59,23 +60,42 @@ class TorchEngine(PackedEngine):
     def _execute(self, work: Work) -> None:
         mesh = self.mesh
         regions = [TensorRegion(mesh.tp, len(batch.tokens), self.layout.sequence_parallel) for batch in work.batches]
+        postponed: Postponed = []
 
         def forward_step(index: int, received: Tensor | None) -> Tensor:
             batch = work.batches[index]
-            run = Pass(batch.tokens, batch.positions, TreeAttention(batch.segments), regions[index])
+            run = Pass(
+                batch.tokens, batch.positions, TreeAttention(batch.segments), regions[index], wanted=batch.sources
+            )
             run = replace(run, on_routing=work.balance.hook(batch)) if work.balance else run
-            hidden = self.model(self._for_training(run, index) if work.train else run, received)
+            hidden = self.model(self._for_training(run, index, postponed) if work.train else run, received)
             if work.needs is None or not mesh.pp.is_last:
                 return hidden
-            return work.consume(index, self.model.head(hidden.index_select(0, batch.sources), batch, work.needs))
+            return work.consume(index, self.model.head(hidden, batch, work.needs))
 
-        schedule = run_one_forward_one_backward if work.train else run_forward
-        schedule(mesh.pp, len(regions), forward_step, lambda index: self.model.stage_buffer(regions[index]))
+        def buffer(index: int) -> Tensor:
+            return self.model.stage_buffer(regions[index])
 
-    def _for_training(self, run: Pass, micro_batch: int) -> Pass:
+        def catch_up() -> None:
+            while postponed:
+                postponed.pop()()
+
+        if work.train:
+            run_one_forward_one_backward(mesh.pp, len(regions), forward_step, buffer, catch_up)
+        else:
+            run_forward(mesh.pp, len(regions), forward_step, buffer)
+
+    def _for_training(self, run: Pass, micro_batch: int, postponed: Postponed) -> Pass:
         assert self.training, "this engine is frozen"
         settings, seed = self.training.settings, self._dropout_seed(micro_batch)
         dropout = Dropout(
             settings.hidden_dropout, settings.attention_dropout, settings.ffn_dropout, settings.peft.dropout, seed
         )
-        return replace(run, dropout=dropout, recompute=settings.activations_checkpoint_granularity)
+        recompute = settings.activations_checkpoint_granularity
+        postpones = postpones_gradients(self.mesh.pp.size, self.mesh.pp.rank, recompute)
+        return replace(run, dropout=dropout, recompute=recompute, postponed=postponed if postpones else None)
+
+
+def postpones_gradients(stages: int, stage: int, recompute: str | None) -> bool:
+    """The stage before waits for the last one's gradient. The last has the room, since it holds one micro-batch."""
+    return 0 < stage == stages - 1 and not recompute

@@ -7,6 +7,7 @@ positions, so a sliding window is a band of that mask.
 
 import functools
 import inspect
+from collections.abc import Callable
 from itertools import accumulate
 
 import torch
@@ -14,8 +15,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import varlen
 
+from nemo_aligner.batch.sample import to_device
 from nemo_aligner.batch.tree import Segments
-from nemo_aligner.console import log
+from nemo_aligner.kernels.checked import agrees, takes_fast_paths
+from nemo_aligner.kernels.cpu_attention import Blocks, attend_in_blocks
 
 
 class TreeAttention:
@@ -25,11 +28,14 @@ class TreeAttention:
         self.segments = segments
         self._masks: dict[int | None, list[Tensor | None]] = {}
         self._bounds: list[Tensor] = []
+        self._blocks: dict[int | None, Blocks] = {}
 
     def __call__(
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0, window: int | None = None
     ) -> Tensor:
-        fast = q.is_cuda and q.dtype == torch.bfloat16 and not dropout
+        if q.is_cpu and not dropout:
+            return self.blockwise(q, k, v, window)
+        fast = takes_fast_paths(q) and not dropout
         if fast and varlen_agrees(q.device, q.dtype, q.shape[1], k.shape[1], q.shape[2], bool(window)):
             return self.varlen(q, k, v, window)
         return self.portable(q, k, v, dropout, window)
@@ -54,12 +60,17 @@ class TreeAttention:
         ]
         return torch.cat([output.squeeze(0).transpose(0, 1) for output in outputs])
 
+    def blockwise(self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
+        if window not in self._blocks:
+            self._blocks[window] = Blocks(self.segments, window, q.dtype)
+        return attend_in_blocks(q, k, v, self._blocks[window])
+
     def varlen(self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
         """One call for the whole micro-batch, through PyTorch's built-in flash attention."""
         queries, keys = self.segments.queries, self.segments.keys
         if not self._bounds:
             bounds = [list(accumulate(lengths, initial=0)) for lengths in (queries, keys)]
-            self._bounds = list(torch.tensor(bounds, dtype=torch.int32).to(q.device, non_blocking=True))
+            self._bounds = list(to_device(torch.tensor(bounds, dtype=torch.int32), q.device))
         k, v = self._on_paths(k), self._on_paths(v)
         options: dict = {"window_size": (window - 1 if window else -1, 0)}
         if _takes_grouped_heads():
@@ -96,20 +107,16 @@ def varlen_agrees(
     """Check the flash path's outputs and gradients against the portable path, once, on a small branching tree."""
     rows = torch.tensor([*range(9), *range(5), *range(9, 12), *range(12, 18)], device=device)
     attention = TreeAttention(Segments([9, 3, 6], [9, 8, 6], rows))
-    generator = torch.Generator().manual_seed(0)
-    try:
+
+    def results(path: Callable[..., Tensor]) -> list[Tensor]:
+        generator = torch.Generator().manual_seed(0)
         # The identity hooks hide these tensors from an activation checkpoint that the caller may be inside.
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
             *inputs, grad = (
                 torch.randn(18, count, head_dim, generator=generator).to(device, dtype).requires_grad_()
                 for count in (heads, kv_heads, kv_heads, heads)
             )
-            q, k, v = inputs
-            window = 4 if sliding else None
-            outputs = attention.varlen(q, k, v, window), attention.portable(q, k, v, window=window)
-            got, expected = ((output, *torch.autograd.grad(output, inputs, grad)) for output in outputs)
-        torch.testing.assert_close(got, expected, atol=0.1, rtol=0.05)
-    except (AssertionError, RuntimeError, TypeError, ValueError) as error:
-        log.warning("variable-length attention failed its check, so the slower portable path is used: %s", error)
-        return False
-    return True
+            output = path(*inputs, window=4 if sliding else None)
+            return [output, *torch.autograd.grad(output, inputs, grad)]
+
+    return agrees("variable-length attention", lambda: results(attention.varlen), lambda: results(attention.portable))

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nemo_aligner.kernels.checked import fused
 from nemo_aligner.kernels.linear import add_outer_product
 from nemo_aligner.parallel.group import Group
 
 TILE_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 26}
-KEPT_LOGITS = 1 << 25
+KEPT_LOGITS = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -28,22 +29,19 @@ class VocabularyShard:
     """The fp32 buffer that takes the weight's gradient."""
 
 
-def _tiles(shard: VocabularyShard, targets: int, buffers: int) -> Iterator[tuple[slice, Tensor]]:
-    """Each tile's rows of the weight, with fp32 buffers of its logits' shape.
+def _tiles(shard: VocabularyShard, targets: int) -> Iterator[tuple[slice, Tensor, Tensor | None, Tensor | None]]:
+    """Each tile's rows of the weight, a buffer for its logits and, on a CPU, two more in fp32.
 
     All tiles use the same memory. Allocated anew, they fragment the heap until it is as large as the full logits.
     """
-    vocabulary = len(shard.weight)
-    width = min(max(TILE_LOGITS[shard.weight.device.type] // targets // 64, 1) * 64, vocabulary)
-    scratch = torch.empty(buffers, targets * width, device=shard.weight.device)
+    weight, vocabulary = shard.weight, len(shard.weight)
+    width = min(max(TILE_LOGITS[weight.device.type] // targets // 64, 1) * 64, vocabulary)
+    buffers = [weight.new_empty(targets * width), *(torch.empty(2, targets * width) if weight.is_cpu else ())]
     for start in range(0, vocabulary, width):
         columns = min(width, vocabulary - start)
-        yield slice(start, start + columns), scratch[:, : targets * columns].unflatten(1, (targets, columns))
-
-
-def _logits(hidden: Tensor, weight: Tensor, temperature: float, out: Tensor) -> Tensor:
-    logits = torch.mm(hidden, weight.T, out=out) if hidden.dtype == out.dtype else out.copy_(hidden @ weight.T)
-    return logits if temperature == 1 else logits.div_(temperature)
+        logits, *scratch = (each[: targets * columns].view(targets, columns) for each in buffers)
+        first, second = scratch or (None, None)
+        yield slice(start, start + columns), logits, first, second
 
 
 def _locate(tokens: Tensor, first: int, width: int) -> tuple[Tensor, Tensor]:
@@ -61,52 +59,75 @@ def _combine(stats: Tensor) -> Tensor:
     return torch.stack([peak, (sums * scale).sum(0), moment])
 
 
+@fused
+def _statistics(
+    logits: Tensor, scale: float, with_entropy: bool, first: Tensor | None, second: Tensor | None
+) -> Tensor:
+    """A tile's part for `_combine`. The logits are still to be multiplied by `scale`."""
+    peak = logits.amax(1).float() * scale
+    shifted = torch.add(-peak[:, None], logits, alpha=scale, out=first)
+    if not with_entropy:
+        return torch.stack([peak, shifted.exp_().sum(1), torch.zeros_like(peak)])
+    weights = torch.exp(shifted, out=second)
+    return torch.stack([peak, weights.sum(1), shifted.mul_(weights).sum(1)])
+
+
+@fused
+def _gradient(
+    logits: Tensor,
+    scale: float,
+    peak: Tensor,
+    push: Tensor,
+    slope: Tensor | None,
+    columns: Tensor,
+    pulls: Tensor,
+    first: Tensor | None,
+    second: Tensor | None,
+) -> Tensor:
+    """With s = z - peak: exp(s) x (push + slope x s), and the `pulls` at their columns."""
+    shifted = torch.add(-peak, logits, alpha=scale, out=first)
+    factor = push if slope is None else torch.addcmul(push, shifted, slope, out=second)
+    return shifted.exp_().mul_(factor).scatter_add_(1, columns, pulls).to(logits.dtype)
+
+
 class _Head(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, shard: VocabularyShard, tokens: Tensor, temperature: float, with_entropy: bool
     ) -> tuple[Tensor, Tensor]:
         stats, kept, picked = [], [], torch.zeros_like(tokens, dtype=torch.float32)
-        room = KEPT_LOGITS if ctx.needs_input_grad[0] else 0
-        for tile, (logits, shifted, weights) in _tiles(shard, len(hidden), buffers=3):
+        room, scale = KEPT_LOGITS if ctx.needs_input_grad[0] else 0, 1 / temperature
+        for tile, logits, first, second in _tiles(shard, len(hidden)):
             room -= logits.numel()
             if room >= 0:
                 kept.append(logits := torch.empty_like(logits))
-            _logits(hidden, shard.weight[tile], temperature, out=logits)
+            torch.mm(hidden, shard.weight[tile].T, out=logits)
             columns, inside = _locate(tokens, shard.start + tile.start, logits.shape[1])
             picked += logits.gather(1, columns) * inside
-            peak = logits.amax(1)
-            torch.sub(logits, peak[:, None], out=shifted)
-            weights = torch.exp(shifted, out=weights) if with_entropy else shifted.exp_()
-            moment = shifted.mul_(weights).sum(1) if with_entropy else torch.zeros_like(peak)
-            stats.append(torch.stack([peak, weights.sum(1), moment]))
-        peak, total, moment = _combine(shard.group.gather(_combine(torch.stack(stats))[None]))
-        log_total = total.log()
-        entropy = log_total - moment / total
-        ctx.save_for_backward(hidden, tokens, peak, log_total, entropy)
-        ctx.shard, ctx.temperature, ctx.kept = shard, temperature, kept
+            stats.append(_statistics(logits, scale, with_entropy, first, second))
+        peak, total, moment = _combine(shard.group.gather(_combine(torch.stack(stats))[None]))[..., None]
+        mean = moment / total  # of z - peak
+        ctx.save_for_backward(hidden, tokens, peak, total, mean)
+        ctx.shard, ctx.scale, ctx.kept = shard, scale, kept
         ctx.set_materialize_grads(False)
-        return shard.group.sum_(picked) - peak[:, None] - log_total[:, None], entropy
+        return shard.group.sum_(picked) * scale - peak - total.log(), (total.log() - mean).squeeze(1)
 
     @staticmethod
     def backward(ctx: Any, logprob_grad: Tensor | None, entropy_grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, tokens, peak, log_total, entropy = ctx.saved_tensors
-        shard, temperature = ctx.shard, ctx.temperature
-        pulls = (peak.new_zeros(tokens.shape) if logprob_grad is None else logprob_grad) / temperature
-        pull = pulls.sum(1, keepdim=True)
+        hidden, tokens, peak, total, mean = ctx.saved_tensors
+        shard, scale = ctx.shard, ctx.scale
+        # d logprob / d z = onehot - p, and d entropy / d z = -p (z - peak - mean), where p = exp(z - peak) / total.
+        pulls = (peak.new_zeros(tokens.shape) if logprob_grad is None else logprob_grad) * scale
+        push, slope = -pulls.sum(1, keepdim=True) / total, None
+        if entropy_grad is not None:
+            slope = -entropy_grad[:, None] * scale / total
+            push = push - slope * mean
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
-        for tile, (logits, spare) in _tiles(shard, len(hidden), buffers=2):
+        for tile, logits, first, second in _tiles(shard, len(hidden)):
             weight = shard.weight[tile]
-            logits = ctx.kept.pop(0) if ctx.kept else _logits(hidden, weight, temperature, out=logits)
-            logprobs = logits.sub_(peak[:, None]).sub_(log_total[:, None])
-            # d logprob / d z = onehot - p, and d entropy / d z = -p (log p + entropy).
-            push = -pull
-            if entropy_grad is not None:
-                push = torch.add(logprobs, entropy[:, None], out=spare)
-                push.mul_(-entropy_grad[:, None] / temperature).sub_(pull)
-            grad = logprobs.exp_().mul_(push)
+            logits = ctx.kept.pop(0) if ctx.kept else torch.mm(hidden, weight.T, out=logits)
             columns, inside = _locate(tokens, shard.start + tile.start, len(weight))
-            grad = grad.scatter_add_(1, columns, pulls * inside).to(hidden.dtype)
+            grad = _gradient(logits, scale, peak, push, slope, columns, pulls * inside, first, second)
             add_outer_product(hidden_grad, grad.T, weight)
             if shard.sink is not None:
                 add_outer_product(shard.sink[tile], grad, hidden)
@@ -134,9 +155,9 @@ def likeliest_tokens(hidden: Tensor, shard: VocabularyShard, count: int, below: 
 
     top = torch.full((len(hidden), count), -torch.inf, device=hidden.device)
     ids = torch.zeros_like(top, dtype=torch.int64)
-    for tile, (logits,) in _tiles(shard, len(hidden), buffers=1):
+    for tile, logits, *_ in _tiles(shard, len(hidden)):
         first = shard.start + tile.start
-        logits = _logits(hidden, shard.weight[tile], 1.0, out=logits)[:, : max(below - first, 0)]
+        logits = torch.mm(hidden, shard.weight[tile].T, out=logits)[:, : max(below - first, 0)]
         in_tile, columns = logits.topk(min(count, logits.shape[1]), sorted=False)
-        top, ids = best(torch.cat([top, in_tile], 1), torch.cat([ids, columns + first], 1))
+        top, ids = best(torch.cat([top, in_tile.float()], 1), torch.cat([ids, columns + first], 1))
     return best(shard.group.gather(top.T).T, shard.group.gather(ids.T).T)[1]

@@ -3,32 +3,77 @@
 Autograd would allocate a weight-sized tensor per micro-batch and then add it, in the weight's own precision.
 """
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nemo_aligner.kernels.checked import agrees, takes_fast_paths
+
+Postponed = list[Callable[[], None]]
+"""Weights' gradients that are still to be added. Nothing else in a backward pass waits for them."""
+
+
+class Origin(NamedTuple):
+    """A layer's input is `function(source)`. The backward pass makes it again from `source`, which is kept anyway."""
+
+    function: Callable[[Tensor], Tensor]
+    source: Tensor
+
 
 def add_outer_product(sink: Tensor, grad: Tensor, x: Tensor) -> None:
     if sink.dtype == x.dtype:
         sink.addmm_(grad.T, x)
+    elif takes_fast_paths(x) and accumulates_in_fp32(x.device):
+        _accumulate(sink, grad, x)
     else:
         sink.add_(grad.T @ x)
 
 
+def _accumulate(sink: Tensor, grad: Tensor, x: Tensor) -> Tensor:
+    return torch.addmm(sink, grad.T, x, out_dtype=torch.float32, out=sink)
+
+
+@functools.cache
+def accumulates_in_fp32(device: torch.device) -> bool:
+    """Whether one kernel can add a product of bf16 matrices to an fp32 one."""
+    sink, grad, x = torch.randn(3, 16, 16, generator=torch.Generator().manual_seed(0)).to(device)
+    grad, x = grad.bfloat16(), x.bfloat16()
+    return agrees("the fused weight gradient", lambda: _accumulate(sink.clone(), grad, x), lambda: sink + grad.T @ x)
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, sink: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        ctx.sink = sink
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        sink: Tensor,
+        origin: Origin | None,
+        postponed: Postponed | None,
+    ) -> Tensor:
+        ctx.save_for_backward(origin.source if origin else x, weight)
+        ctx.sink, ctx.remake, ctx.postponed = sink, origin and origin.function, postponed
         return F.linear(x, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor | None, None]:
-        x, weight = ctx.saved_tensors
-        add_outer_product(ctx.sink, grad, x)
-        return grad @ weight, None, grad.sum(0) if ctx.needs_input_grad[2] else None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (kept, weight), sink, remake = ctx.saved_tensors, ctx.sink, ctx.remake
+
+        @torch.no_grad()
+        def add_to_sink() -> None:
+            add_outer_product(sink, grad, remake(kept) if remake else kept)
+
+        if ctx.postponed is None:
+            add_to_sink()
+        else:
+            ctx.postponed.append(add_to_sink)
+        x_grad = grad @ weight if ctx.needs_input_grad[0] else None
+        return x_grad, None, grad.sum(0) if ctx.needs_input_grad[2] else None, None, None, None
 
 
 class _Embedding(torch.autograd.Function):
@@ -44,10 +89,17 @@ class _Embedding(torch.autograd.Function):
         return None, None, None
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, sink: Tensor | None) -> Tensor:
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    sink: Tensor | None,
+    origin: Origin | None = None,
+    postponed: Postponed | None = None,
+) -> Tensor:
     if sink is None or not torch.is_grad_enabled():
         return F.linear(x, weight, bias)
-    return _Linear.apply(x, weight, bias, sink)
+    return _Linear.apply(x, weight, bias, sink, origin, postponed)
 
 
 def embedding(ids: Tensor, weight: Tensor, sink: Tensor | None) -> Tensor:

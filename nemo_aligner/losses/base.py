@@ -51,6 +51,10 @@ class Loss(ABC, Generic[S]):
     def __call__(self, outputs: Outputs[S]) -> Terms:
         """The terms and metrics of one micro-batch. `loss` is logged as the weighted total."""
 
+    def has_gradient(self, sample: S) -> bool:
+        """False if the sample's gradient is 0 whatever the weights. It then skips the backward pass."""
+        return True
+
     def counts(self, samples: Sequence[S]) -> dict[str, int]:
         """The denominators, over a whole global batch."""
         return {

@@ -44,6 +44,9 @@ class _RolloutLoss(Loss[RolloutSample]):
     def needs(self) -> Needs:
         return Needs(self.temperature, entropy=True)
 
+    def has_gradient(self, sample: RolloutSample) -> bool:
+        return sample.advantage != 0
+
     def _old(self, outputs: Outputs[RolloutSample]) -> Tensor:
         has_none = outputs.samples[0].old_logprobs is None
         return outputs.values.detach() if has_none else outputs.per_target(lambda sample: sample.old_logprobs)
@@ -78,6 +81,9 @@ class GRPOLoss(_RolloutLoss):
     above: float
     kl_penalty: float = 0.0
     per_sequence: bool = False
+
+    def has_gradient(self, sample: RolloutSample) -> bool:
+        return bool(self.kl_penalty) or super().has_gradient(sample)
 
     def __call__(self, outputs: Outputs[RolloutSample]) -> Terms:
         logprobs = outputs.values

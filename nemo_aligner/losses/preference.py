@@ -119,7 +119,7 @@ class PreferenceLoss(_LogRatioLoss):
         self.pair_loss = pair_loss
 
     def __call__(self, outputs: Outputs[ReferencedSample]) -> dict[str, Mean]:
-        answers, indices = self._answers(outputs), pair_indices(outputs.samples)
+        answers, indices = self._answers(outputs), pair_indices(outputs)
         chosen, rejected = (Side(*(field[side] for field in vars(answers).values())) for side in indices)
         gap = outputs.per_sample(lambda sample: sample.margin)[indices[0]]
         pairs = Pairs(chosen, rejected, self.settings.ref_policy_kl_penalty, gap)

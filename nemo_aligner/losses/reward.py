@@ -3,14 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_aligner.batch.outputs import Outputs
-from nemo_aligner.batch.sample import Sample
+from nemo_aligner.batch.sample import Sample, to_device
 from nemo_aligner.losses.base import Loss, Mean, Metrics
 
 
@@ -27,14 +27,15 @@ class LabelledSample(Sample):
 
 
 def merge(scalars: Tensor, attribute_weights: Sequence[float]) -> Tensor:
-    return scalars @ scalars.new_tensor(attribute_weights)
+    return scalars @ to_device(torch.tensor(attribute_weights, dtype=scalars.dtype), scalars.device)
 
 
-def pair_indices(samples: Sequence[RankedSample]) -> tuple[list[int], list[int]]:
-    """Where each pair's chosen and rejected samples are."""
+def pair_indices(outputs: Outputs[Any]) -> Tensor:
+    """Where each pair's chosen and rejected samples are, as `[2, pairs]`."""
+    samples = outputs.samples
     chosen = {sample.pair: index for index, sample in enumerate(samples) if sample.chosen}
     rejected = {sample.pair: index for index, sample in enumerate(samples) if not sample.chosen}
-    return list(chosen.values()), [rejected[pair] for pair in chosen]
+    return to_device(torch.tensor([list(chosen.values()), [rejected[pair] for pair in chosen]]), outputs.values.device)
 
 
 R = TypeVar("R", bound=RankedSample)
@@ -70,9 +71,9 @@ class BradleyTerryLoss(RankingLoss[RankedSample]):
 
     def __call__(self, outputs: Outputs[RankedSample]) -> dict[str, Mean]:
         rewards = merge(outputs.sample_means(outputs.values), self.attribute_weights)
-        chosen, rejected = pair_indices(outputs.samples)
+        chosen, rejected = pair_indices(outputs)
         lead = rewards[chosen] - rewards[rejected]
-        margin = lead.new_tensor([outputs.samples[index].margin for index in chosen])
+        margin = outputs.per_sample(lambda sample: sample.margin)[chosen].to(lead.dtype)
         losses = -F.logsigmoid(lead - margin if self.variant == "margin_bt" else lead)
         return {
             "loss": Mean(losses * margin if self.variant == "scaled_bt" else losses, "pairs", weight=1),
@@ -94,6 +95,6 @@ class RegressionLoss(Loss[LabelledSample]):
         rewards = outputs.sample_means(outputs.values)
         if self.attribute_weights:
             rewards = merge(rewards, self.attribute_weights)[:, None]
-        labels = rewards.new_tensor([[math.nan if y is None else y for y in s.labels] for s in outputs.samples])
+        labels = outputs.per_sample(lambda sample: [math.nan if y is None else y for y in sample.labels]).float()
         errors = torch.where(labels.isnan(), 0.0, rewards - labels)
         return {"loss": Mean(errors.square(), "labels", weight=1)}

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from nemo_aligner.models.block import Block
+from nemo_aligner.models.costs import stage_layers
 from nemo_aligner.models.forward_pass import Pass
 from nemo_aligner.models.heads import LanguageHead, ScalarHead
 from nemo_aligner.models.layers import Embedding, Norm
@@ -32,7 +33,7 @@ class Decoder(nn.Module):
             self.embed = Embedding(make, "embed", spec.vocab_size)
             self.embed.weight.tied |= spec.tied and not spec.scalars and not mesh.pp.is_last
             self.positions = Embedding(make, "positions", spec.max_positions) if spec.rope is None else None
-        self.layers = mesh.pp.share(spec.layers)
+        self.layers = stage_layers(spec, mesh.pp.size, mesh.pp.rank)
         self.blocks = nn.ModuleList(Block(make, layer) for layer in self.layers)
         if mesh.pp.is_last:
             self.norm = Norm(make, "norm")
@@ -40,20 +41,25 @@ class Decoder(nn.Module):
             self.head = ScalarHead(make) if spec.scalars else LanguageHead(make, embedding)
 
     def forward(self, run: Pass, x: Tensor | None) -> Tensor:
-        """The next stage's input or, on the last stage, every row's final state, ready for the head."""
+        """The next stage's input or, on the last stage, the wanted rows' final states, ready for the head."""
         if x is None:
             x = self.embed(run.tokens)
             if self.positions is not None:
                 x = x + self.positions(run.positions)
             x = run.drop_hidden(run.region.leave(x), "embed")
         rotate = None if self.frequencies is None else Rotation(run.positions, self.frequencies, self.dtype)
-        for block in self.blocks:
+        rows = None
+        for layer, block in zip(self.layers, self.blocks, strict=True):
+            rows = run.last_layer_rows if layer == self.spec.layers - 1 else None
             if run.recompute == "full":
-                x = checkpoint(block, x, run, rotate, use_reentrant=False, preserve_rng_state=False)
+                x = checkpoint(block, x, run, rotate, rows, use_reentrant=False, preserve_rng_state=False)
             else:
-                x = block(x, run, rotate)
+                x = block(x, run, rotate, rows)
         assert x is not None
-        return run.region.enter(self.norm(x)) if self.mesh.pp.is_last else x
+        if not self.mesh.pp.is_last:
+            return x
+        final = run.region.enter(self.norm(x))
+        return final if run.wanted is None or rows is not None else final.index_select(0, run.wanted)
 
     def stage_buffer(self, region: TensorRegion) -> Tensor:
         """An empty tensor shaped as the activations that pass between stages."""

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nemo_aligner.kernels.linear import Postponed
+from nemo_aligner.kernels.prepacked import Prepacked
 from nemo_aligner.parallel.region import TensorRegion
 from nemo_aligner.seeds import derive_seed
 
@@ -46,6 +48,16 @@ class Pass:
     recompute: str | None = None
     """What the backward pass computes again rather than keeps: `full` for each layer, `selective` for its MLP."""
     on_routing: RouterHook | None = None
+    wanted: Tensor | None = None
+    """The rows whose final states are needed, if not all are."""
+    prepacked: Prepacked | None = None
+    postponed: Postponed | None = None
+
+    @property
+    def last_layer_rows(self) -> Tensor | None:
+        """`wanted`, if the last layer can leave the other rows out once they have served as keys."""
+        needs_all = self.region.sequence_parallel or self.on_routing
+        return None if self.wanted is None or needs_all or len(self.wanted) >= len(self.tokens) else self.wanted
 
     @contextmanager
     def seeded(self, rate: float, site: str, sharded: bool) -> Iterator[None]:

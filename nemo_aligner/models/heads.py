@@ -7,9 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nemo_aligner.batch.outputs import Likeliest, Needs, Outputs
+from nemo_aligner.batch.sample import to_device
 from nemo_aligner.batch.tree import MicroBatch
 from nemo_aligner.kernels.head import VocabularyShard, likeliest_tokens, target_logprobs
 from nemo_aligner.kernels.linear import linear
+from nemo_aligner.kernels.prepacked import Prepacked
 from nemo_aligner.models.weights import Weight, WeightFactory
 from nemo_aligner.parallel.region import TensorRegion
 
@@ -20,7 +22,7 @@ def language_outputs(hidden: Tensor, shard: VocabularyShard, batch: MicroBatch, 
     if isinstance(needs.candidates, Likeliest):
         ids = likeliest_tokens(hidden, shard, needs.candidates.count, needs.candidates.below)
     else:
-        ids = torch.cat([needs.candidates(sample) for sample in batch.samples]).to(batch.targets)
+        ids = to_device(torch.cat([needs.candidates(sample) for sample in batch.samples]), hidden.device).long()
     tokens = torch.cat([batch.targets[:, None], ids], dim=1)
     logprobs, entropy = target_logprobs(hidden, shard, tokens, needs.temperature, needs.entropy)
     return Outputs(batch.samples, logprobs[:, 0], entropy, logprobs[:, 1:], ids)
@@ -41,9 +43,9 @@ class LanguageHead(nn.Module):
         shard = VocabularyShard(self.weight, self.span.start, self.group, self.weight.sink)
         return language_outputs(hidden, shard, batch, needs)
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, prepacked: Prepacked) -> Tensor:
         """Whole fp32 logits, for the few rows of a decoding step."""
-        local = F.linear(hidden, self.weight).float()
+        local = prepacked.linear(hidden, self.weight).float()
         if self.group.size == 1:
             return local
         widths = [len(self.group.share(self.vocab_size, rank)) for rank in range(self.group.size)]

@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nemo_aligner.kernels.linear import embedding, linear
+from nemo_aligner.kernels.linear import Origin, embedding, linear
+from nemo_aligner.kernels.pointwise import rms_norm
 from nemo_aligner.models.forward_pass import Pass
 from nemo_aligner.models.weights import Spans, WeightFactory
 
@@ -22,8 +23,11 @@ class Projection(nn.Module):
         self.bias = None if dim else make.bias(spans, inside=True)
         self.adapters = LowRank(make, spans, dim) if spans.keys() & make.spec.adapters.keys() else None
 
-    def forward(self, x: Tensor, run: Pass) -> Tensor:
-        y = linear(x, self.weight, self.bias, self.weight.sink)
+    def forward(self, x: Tensor, run: Pass, origin: Origin | None = None) -> Tensor:
+        if run.prepacked:
+            y = run.prepacked.linear(x, self.weight, self.bias)
+        else:
+            y = linear(x, self.weight, self.bias, self.weight.sink, origin, run.postponed)
         return y if self.adapters is None else self.adapters(x, y.split([p.size[0] for p in self.weight.parts], 1), run)
 
 
@@ -75,6 +79,6 @@ class Norm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.kind == "rms":
-            return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
+            return rms_norm(x, self.weight, self.eps)
         gain = self.weight + 1 if self.kind == "layer_plus_one" else self.weight
         return F.layer_norm(x, gain.shape, gain, self.bias, self.eps)

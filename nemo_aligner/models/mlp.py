@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nemo_aligner.kernels.linear import Origin
+from nemo_aligner.kernels.pointwise import swiglu
 from nemo_aligner.models.forward_pass import Pass
 from nemo_aligner.models.layers import Projection
 from nemo_aligner.models.weights import WeightFactory
@@ -22,23 +24,25 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+def _gated(activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, dim=1)
+    return activation(gate) * up
+
+
 class MLP(nn.Module):
     def __init__(self, make: WeightFactory, name: str, size: int) -> None:
         super().__init__()
-        self.gated, self.activation = make.spec.gated, ACTIVATIONS[make.spec.activation]
+        gated, activation = make.spec.gated, ACTIVATIONS[make.spec.activation]
+        self.activate = activation if not gated else swiglu if activation is F.silu else partial(_gated, activation)
         self.site = f"{name.removeprefix('layers.')}.features"
         features = make.mesh.tp.share(size)
-        self.up = Projection(make, {f"{name}.{part}": features for part in ("gate", "up")[not self.gated :]})
+        self.up = Projection(make, {f"{name}.{part}": features for part in ("gate", "up")[not gated :]})
         self.down = Projection(make, {f"{name}.down": features}, dim=1)
 
     def forward(self, x: Tensor, run: Pass) -> Tensor:
-        features = self.up(x, run)
-        if self.gated:
-            gate, up = features.chunk(2, dim=1)
-            features = self.activation(gate) * up
-        else:
-            features = self.activation(features)
-        return self.down(run.drop(features, run.dropout.ffn, self.site, sharded=True), run)
+        wide = self.up(x, run)
+        features = run.drop(self.activate(wide), run.dropout.ffn, self.site, sharded=True)
+        return self.down(features, run, None if run.dropout.ffn else Origin(self.activate, wide))
 
 
 class MixtureOfExperts(nn.Module):

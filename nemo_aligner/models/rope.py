@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nemo_aligner.kernels.pointwise import rotate
+
 ROPE_TYPES = ("default", "linear", "llama3")
 
 
@@ -30,11 +32,8 @@ class Rotation:
 
     def __init__(self, positions: Tensor, frequencies: Tensor, dtype: torch.dtype) -> None:
         angles = positions[:, None, None].float() * frequencies
-        cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
-        self._cos, self._sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+        self._cos, self._sin = angles.cos().to(dtype), angles.sin().to(dtype)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        channels = self._cos.shape[-1]
-        if channels < x.shape[-1]:
-            return torch.cat([self(x[..., :channels]), x[..., channels:]], -1)
-        return torch.addcmul(x * self._cos, x.roll(channels // 2, -1), self._sin)
+    def __call__(self, x: Tensor, heads: int | None = None) -> Tensor:
+        """With `heads`, only that many rotate, and the rest pass through."""
+        return rotate(x, self._cos, self._sin, heads or x.shape[1])

@@ -99,11 +99,19 @@ class Group:
             raise failure
         return result
 
-    def exchange(self, peer: int, send: Tensor | None = None, receive: Tensor | None = None) -> None:
+    def exchange(
+        self,
+        peer: int,
+        send: Tensor | None = None,
+        receive: Tensor | None = None,
+        meanwhile: Callable[[], None] = lambda: None,
+    ) -> None:
         """Send to and receive from `peer` as one operation, which cannot deadlock against its mirror image."""
         wanted = ((dist.isend, None if send is None else send.detach().contiguous()), (dist.irecv, receive))
         operations = [dist.P2POp(op, t, self.members[peer], self.handle) for op, t in wanted if t is not None]
-        for request in dist.batch_isend_irecv(operations) if operations else ():
+        requests = dist.batch_isend_irecv(operations) if operations else []
+        meanwhile()
+        for request in requests:
             request.wait()
 
     def connect(self, device: torch.device) -> None:

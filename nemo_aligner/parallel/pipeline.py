@@ -32,8 +32,13 @@ def run_forward(stages: Group, count: int, forward_step: ForwardStep, buffer: Bu
     return results
 
 
-def run_one_forward_one_backward(stages: Group, count: int, forward_step: ForwardStep, buffer: Buffer) -> None:
-    """1F1B: a stage keeps the activations of at most as many micro-batches as there are stages from it on."""
+def run_one_forward_one_backward(
+    stages: Group, count: int, forward_step: ForwardStep, buffer: Buffer, catch_up: Callable[[], None]
+) -> None:
+    """1F1B: a stage keeps the activations of at most as many micro-batches as there are stages from it on.
+
+    `catch_up` does what a backward pass has postponed, while that pass's result is on its way to the stage before.
+    """
     warmup = min(stages.size - stages.rank - 1, count)
     in_flight: deque[tuple[Tensor | None, Tensor]] = deque()
     input_grad = None
@@ -41,7 +46,7 @@ def run_one_forward_one_backward(stages: Group, count: int, forward_step: Forwar
     for tick in range(count + warmup):
         goes_forward, goes_backward = tick < count, tick >= warmup
         received = buffer(tick) if goes_forward and not stages.is_first else None
-        stages.exchange(stages.rank - 1, send=input_grad, receive=received)
+        stages.exchange(stages.rank - 1, send=input_grad, receive=received, meanwhile=catch_up)
 
         output = None
         if goes_forward:
@@ -58,4 +63,4 @@ def run_one_forward_one_backward(stages: Group, count: int, forward_step: Forwar
             if oldest_output.requires_grad or stages.is_last:  # with LoRA, a first stage may have nothing to train
                 torch.autograd.backward(oldest_output, output_grad)
             input_grad = None if oldest_input is None else oldest_input.grad
-    stages.exchange(stages.rank - 1, send=input_grad)
+    stages.exchange(stages.rank - 1, send=input_grad, meanwhile=catch_up)

@@ -33,7 +33,10 @@ class LocalSampler(Sampler):
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         assert self.version is not None, "call sync() before generate()"
-        return self.backend.complete(requests, self.version)
+        try:
+            return self.backend.complete(requests, self.version)
+        finally:
+            self.backend.release()
 
     def _load(self) -> None:
         if self._is_copy:

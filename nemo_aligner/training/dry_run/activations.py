@@ -4,8 +4,10 @@ import math
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 
 from nemo_aligner.kernels.head import KEPT_LOGITS, TILE_LOGITS
+from nemo_aligner.models.mlp import ACTIVATIONS
 from nemo_aligner.models.spec import ModelSpec
 from nemo_aligner.training.dry_run.shards import share
 
@@ -24,6 +26,7 @@ class MicroBatchMemory:
     keys: int = 0
     """Rows of keys, once each segment has a copy of its prefix's."""
     sequence_parallel: bool = False
+    megatron: bool = False
 
     @property
     def residual(self) -> int:
@@ -39,28 +42,29 @@ class MicroBatchMemory:
         spec = self.spec
         keys = len(share(spec.kv_heads, self.tp)) * spec.head_dim
         queries = keys * (spec.heads // spec.kv_heads)
-        # Without copies, the values are a view that keeps the whole q, k, v product, beside its rotated parts.
-        viewed = self.tokens * (queries + 2 * keys + (queries + keys) * (spec.rope is not None))
-        copied = self.tokens * queries + 2 * keys * self.keys
-        normed = self._norm(self._rows(queries + keys)) if spec.qk_norm else 0
+        # A CPU's attention gathers each path's keys again. Elsewhere it keeps the copies, beside the queries' tensor.
+        on_gpu, is_flash = self.device.type == "cuda", self.dtype == torch.bfloat16
+        copies = 2 * keys * self.keys * self.dtype.itemsize * (on_gpu and self.keys > self.tokens)
+        product = self._rows(queries + 2 * keys) * (1 + spec.qk_norm)
         # The portable path's segments keep their own outputs, beside the joined one that the projection keeps.
-        is_flash = self.device.type == "cuda" and self.dtype == torch.bfloat16
-        outputs = 1 + (not is_flash and self._keeps_input(layer, "out"))
-        inputs = self._norm(self.residual) + self._rows(spec.hidden_size) * self._keeps_input(layer, "q", "k", "v")
-        return inputs + max(viewed, copied) * self.dtype.itemsize + normed + outputs * self._rows(queries)
+        outputs = 1 + (on_gpu and not is_flash and self._keeps_input(layer, "out"))
+        inputs = self.residual + self._rows(spec.hidden_size) * self._keeps_input(layer, "q", "k", "v")
+        return inputs + product + copies + outputs * self._rows(queries)
 
     def mlp(self, layer: int) -> int:
         spec, hidden = self.spec, self._rows(self.spec.hidden_size)
         experts = spec.experts if spec.has_experts(layer) else None
         prefix = "experts.0." if experts else ""
         up, down = self._keeps_input(layer, f"{prefix}gate", f"{prefix}up"), self._keeps_input(layer, f"{prefix}down")
-        # Gated: the gate and up product, and the activated gate. Otherwise the activation's input.
-        features = ((3 if spec.gated else 1) + down) * self._features(layer)
+        # The activation keeps its input, and a gate other than our SwiGLU its output too.
+        # Our projection makes the features again, but an adapter or Megatron's keeps them.
+        kept = 1 + spec.gated + (spec.gated and (self.megatron or ACTIVATIONS[spec.activation] is not F.silu))
+        features = (kept + (down and (self.megatron or bool(spec.adapters)))) * self._features(layer)
         if not experts:
-            return self._norm(self.residual) + hidden * up + features
+            return self.residual + hidden * up + features
         routed = experts.per_token * hidden * (up + 1)  # the experts' inputs and outputs
         router = hidden * self._keeps_input(layer, "router") + self.tokens * experts.count * FP32
-        return self._norm(self.residual) + router + routed + features
+        return self.residual + router + routed + features
 
     def backward(self, layer: int) -> int:
         """The gradients in flight at the widest point: those of the MLP's features, and in bf16 of its matrix."""
@@ -70,6 +74,12 @@ class MicroBatchMemory:
         makes_matrix = self.dtype != torch.float32 and not self.spec.adapters
         return matrices * self._features(layer) + 2 * self.residual + matrix * makes_matrix
 
+    def postponed(self, layer: int) -> int:
+        """The gradients of its projections' outputs, if those of their weights are added later."""
+        heads = len(share(self.spec.kv_heads, self.tp)) * (self.spec.heads // self.spec.kv_heads + 2)
+        gradients = (1 + self.spec.gated) * self._features(layer) + self._rows(heads * self.spec.head_dim)
+        return 0 if self.spec.adapters else gradients
+
     def forward(self, layer: int) -> int:
         """Without gradients, only the running layer's tensors exist."""
         return 2 * self.residual + self._rows(self.spec.hidden_size) + (2 + 2 * self.spec.gated) * self._features(layer)
@@ -77,13 +87,14 @@ class MicroBatchMemory:
     def head(self, training: bool) -> int:
         """With every token a target."""
         spec = self.spec
-        states = 2 * self._rows(spec.hidden_size) + self._norm(self.residual) * training
+        states = 2 * self._rows(spec.hidden_size) + self.residual * training
         if spec.scalars:
             return states
         logits = self.tokens * len(share(spec.vocab_size, self.tp))
         tile = min(TILE_LOGITS[self.device.type], logits)
-        scratch = 3 * tile * FP32 + (tile * self.dtype.itemsize if self.dtype != torch.float32 else 0)
-        return states + scratch + (min(KEPT_LOGITS, logits) + self.tokens * spec.hidden_size) * FP32 * training
+        scratch = tile * (2 * FP32 + self.dtype.itemsize)
+        kept = min(KEPT_LOGITS, logits) * self.dtype.itemsize + self.tokens * spec.hidden_size * FP32
+        return states + scratch + kept * training
 
     def _rows(self, width: int) -> int:
         return self.tokens * width * self.dtype.itemsize
@@ -92,12 +103,6 @@ class MicroBatchMemory:
         experts = self.spec.experts if self.spec.has_experts(layer) else None
         size, copies = (experts.ffn_size, experts.per_token) if experts else (self.spec.ffn_size, 1)
         return self._rows(copies * len(share(size, self.tp)))
-
-    def _norm(self, input_bytes: int) -> int:
-        """A fused norm keeps its input. The CPU's RMS norm keeps that in fp32 and, for its gain, the scaled input."""
-        if self.spec.norm != "rms" or self.device.type == "cuda":
-            return input_bytes
-        return input_bytes // self.dtype.itemsize * FP32 * (1 if self.spec.adapters else 2)
 
     def _keeps_input(self, layer: int, *projections: str) -> bool:
         """A frozen matrix without an adapter needs no input to pass its gradient on."""

@@ -8,7 +8,11 @@ import torch
 
 from nemo_aligner.batch.plan import KEY_BUDGETS
 from nemo_aligner.engine.settings import EngineSettings, LayoutSettings
+from nemo_aligner.engine.torch_engine import postpones_gradients
+from nemo_aligner.kernels.paged import PAGE
+from nemo_aligner.kernels.prepacked import MOST_BYTES, is_packable
 from nemo_aligner.models.export import SHARD_BYTES
+from nemo_aligner.rollout.cache import capacity_for
 from nemo_aligner.training.cast import Cast, Role
 from nemo_aligner.training.dry_run.activations import FP32, MicroBatchMemory
 from nemo_aligner.training.dry_run.shards import Parameters, Shard, Split, share
@@ -17,8 +21,8 @@ from nemo_aligner.training.dry_run.workload import Workload
 Layouts = Mapping[str, LayoutSettings]
 """By section."""
 
-# The logits of a decoding step, their log-softmax, their padded blocks, and the blocks' exponentials.
-_LOGIT_COPIES = 4
+# The logits of a decoding step, their filtered or padded copy, and its exponentials.
+_LOGIT_COPIES = 3
 
 
 @dataclass
@@ -127,7 +131,9 @@ class Estimator:
         spec = role.source.spec
         keys = int(tokens * min(self.work.key_copies, KEY_BUDGETS)) if layout.share_prefixes else tokens
         splits_tokens = layout.sequence_parallel or bool(spec.experts and split.ep)
-        return MicroBatchMemory(spec, self.device, self.dtype, tokens, split.tp, keys, splits_tokens)
+        return MicroBatchMemory(
+            spec, self.device, self.dtype, tokens, split.tp, keys, splits_tokens, layout.engine == "megatron"
+        )
 
     def _training(self, role: Role, layout: EngineSettings, split: Split, stage: int) -> tuple[int, int]:
         tokens = self.micro_batch_tokens(layout, split, layout.global_batch_size, layout.micro_batch_size)
@@ -138,6 +144,8 @@ class Estimator:
         in_flight = later + 1 if split.chunks == 1 else (2 * later + (split.chunks - 1) * split.pp + 1) / split.chunks
         there_are = math.ceil(layout.global_batch_size / split.dp) * math.ceil(self.work.row / self.work.unit)
         activations = int(kept * min(in_flight, there_are)) + again + max(map(batch.backward, layers))
+        if layout.engine == "torch" and postpones_gradients(split.pp, stage, layout.activations_checkpoint_granularity):
+            activations += sum(map(batch.postponed, layers))
         return activations, 0 if later else batch.head(training=True)
 
     def _scoring(self, role: Role, layout: LayoutSettings, split: Split, stage: int) -> tuple[int, int]:
@@ -159,9 +167,13 @@ class Estimator:
 
         responses = math.ceil(self.cast.rows_per_step / split.dp) * sampling.per_prompt
         slots = min(sampling.settings.rollout_micro_batch_size, responses)
-        prompts = math.ceil(slots / sampling.per_prompt) * work.prompt  # kept from their prefill until they have slots
+        groups = math.ceil(slots / sampling.per_prompt)
+        prompts = groups * work.prompt
+        pages = groups * (work.prompt // PAGE) + slots * math.ceil((work.prompt % PAGE + work.new) / PAGE)
         token = 2 * len(share(spec.kv_heads, split.tp)) * spec.head_dim * self.dtype.itemsize
-        cache = (slots * (work.prompt + work.new) + prompts) * token * len(layers)
+        cache = capacity_for(pages) * PAGE * token * len(layers)
+        if is_packable(self.device, self.dtype):
+            cache += min((shard.frozen + shard.trainable) * self.dtype.itemsize, MOST_BYTES)
         prefill = self._micro_batch(
             role, layout, split, max(min(layout.token_budget(self.device), prompts), work.prompt)
         )

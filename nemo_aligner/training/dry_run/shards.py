@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from nemo_aligner.engine.settings import LayoutSettings
+from nemo_aligner.models.costs import stage_layers
 from nemo_aligner.models.decoder import Decoder
 from nemo_aligner.models.spec import ModelSpec
 from nemo_aligner.parallel.group import Group
@@ -46,6 +47,8 @@ class Split:
         return rank // (self.ranks // self.pp)
 
     def layers(self, spec: ModelSpec, stage: int) -> list[int]:
+        if self.ep is None:  # the PyTorch engine
+            return list(stage_layers(spec, self.pp, stage))
         runs = self.pp * self.chunks
         return [layer for run in range(stage, runs, self.pp) for layer in share(spec.layers, runs, run)]
 

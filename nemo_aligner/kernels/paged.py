@@ -1,0 +1,135 @@
+"""Attention of one new token per sequence over a paged cache.
+
+A layer's pool is `[2, pages, PAGE, kv_heads, head_dim]`, keys first. Queries are `[sequences, heads, head_dim]`.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nemo_aligner.kernels.checked import agrees
+
+PAGE = 64
+# Finite, so that a page which a sliding window has left behind gives numbers, and no weight.
+_HIDDEN = -1e30
+
+
+@dataclass(frozen=True)
+class ByTable:
+    """Each sequence reads its own pages. Shapes do not follow the contents, so a CUDA graph can hold it."""
+
+    table: Tensor
+    """`[sequences, most pages]`: where in the pool each one's pages are."""
+    positions: Tensor
+    """Of the new tokens."""
+
+    def __call__(self, q: Tensor, pool: Tensor, window: int | None) -> Tensor:
+        if q.is_cuda and kernel_agrees(q.device, q.dtype, q.shape[1], *pool.shape[3:]):
+            return self.kernel(q, pool, window)
+        return self.portable(q, pool, window)
+
+    def portable(self, q: Tensor, pool: Tensor, window: int | None) -> Tensor:
+        keys, values = pool[:, self.table].flatten(2, 3).transpose(2, 3)
+        ages = (self.positions[:, None] - torch.arange(keys.shape[2], device=q.device))[:, None, None]
+        visible = (ages >= 0) & (ages < (window or keys.shape[2]))
+        # The query heads of a group stand in for query positions, so each group's keys are read once.
+        grouped = q.unflatten(1, (keys.shape[1], -1))
+        return F.scaled_dot_product_attention(grouped, keys, values, attn_mask=visible).flatten(1, 2)
+
+    def kernel(self, q: Tensor, pool: Tensor, window: int | None) -> Tensor:
+        from nemo_aligner.kernels.paged_triton import attend  # Triton comes with PyTorch's CUDA builds alone
+
+        return attend(q, pool, self.table, self.positions, window)
+
+
+@functools.cache
+def kernel_agrees(device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, head_dim: int) -> bool:
+    generator = torch.Generator().manual_seed(0)
+    q = torch.randn(3, heads, head_dim, generator=generator).to(device, dtype)
+    pool = torch.randn(2, 5, PAGE, kv_heads, head_dim, generator=generator).to(device, dtype)
+    table, positions = [[3, 0, 4], [3, 1, 0], [2, 0, 0]], [2 * PAGE + 1, 2 * PAGE - 1, 2]
+    pages = ByTable(torch.tensor(table, device=device), torch.tensor(positions, device=device))
+    return agrees(
+        "paged attention",
+        lambda: [pages.kernel(q, pool, window) for window in (None, 7)],
+        lambda: [pages.portable(q, pool, window) for window in (None, 7)],
+    )
+
+
+class _Run(NamedTuple):
+    """Adjacent pages, each with as many readers as the most read of them."""
+
+    pages: slice
+    readers: Tensor
+    """`[pages, readers]`"""
+    ages: Tensor
+    """`[pages, readers, PAGE]`: how far each token is behind that reader's new one."""
+
+
+class ByPage:
+    """For a CPU. Each page is read once and in place, for all the sequences that share it.
+
+    The pages in use must be the pool's first, and the shared ones first among them.
+    """
+
+    def __init__(self, chains: Sequence[Sequence[int]], positions: Sequence[int]) -> None:
+        readers: dict[int, list[int]] = {}
+        ranks = []
+        for sequence, chain in enumerate(chains):
+            for page in chain:
+                ranks.append(len(own := readers.setdefault(page, [])))
+                own.append(sequence)
+        shared, width = sum(len(each) > 1 for each in readers.values()), max(map(len, readers.values()))
+        sequences = np.repeat(np.arange(len(chains)), list(map(len, chains)))
+        pages, order = np.concatenate(chains), np.concatenate([np.arange(len(chain)) for chain in chains])
+        # A part is one reader's attention over one page.
+        parts = np.where(pages < shared, pages * width + ranks, shared * (width - 1) + pages)
+        who, ages = torch.zeros(2, shared * (width - 1) + len(readers), dtype=torch.int64)
+        who[parts], ages[parts] = torch.tensor(np.stack([sequences, np.asarray(positions)[sequences] - order * PAGE]))
+        self._runs = [
+            _Run(span, who[own].view(-1, count), ages[own].view(-1, count, 1) - torch.arange(PAGE))
+            for span, own, count in (
+                (slice(shared), slice(shared * width), width),
+                (slice(shared, len(readers)), slice(shared * width, None), 1),
+            )
+            if len(who[own])
+        ]
+        self._parts = torch.zeros(len(chains), order.max() + 1, dtype=torch.int64)
+        self._parts[sequences, order] = torch.from_numpy(parts)
+        self._padding = torch.full((*self._parts.shape, 1), -torch.inf)
+        self._padding[sequences, order] = 0
+        self._masks: dict[int | None, list[Tensor]] = {}
+
+    def __call__(self, q: Tensor, pool: Tensor, window: int | None) -> Tensor:
+        kv_heads, group = pool.shape[3], q.shape[1] // pool.shape[3]
+        if window not in self._masks:
+            self._masks[window] = [
+                _mask(run.ages, window, q.dtype).repeat_interleave(group, 1)[:, None] for run in self._runs
+            ]
+        outputs, weights = [], []
+        for run, mask in zip(self._runs, self._masks[window], strict=True):
+            # A page's readers, and the query heads of a group, stand in for query positions.
+            asked = q.index_select(0, run.readers.flatten()).view(*run.readers.shape, kv_heads, group, -1)
+            keys, values = pool[:, run.pages].transpose(2, 3)
+            results = torch._scaled_dot_product_flash_attention_for_cpu(
+                asked.transpose(1, 2).flatten(2, 3), keys, values, attn_mask=mask
+            )
+            output, logsumexp = (
+                x.unflatten(2, (-1, group)).transpose(1, 2).flatten(0, 1).flatten(1, 2) for x in results
+            )
+            outputs.append(output)
+            weights.append(logsumexp)
+        output, logsumexp = (F.embedding(self._parts, torch.cat(each).flatten(1)) for each in (outputs, weights))
+        shares = logsumexp.add_(self._padding).softmax(1)
+        return (output.unflatten(2, q.shape[1:]) * shares[..., None]).sum(1).to(q.dtype)
+
+
+def _mask(ages: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
+    hidden = (ages < 0) | (ages >= window) if window else ages < 0
+    return torch.zeros(ages.shape, dtype=dtype).masked_fill_(hidden, _HIDDEN)

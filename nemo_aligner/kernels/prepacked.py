@@ -1,0 +1,40 @@
+"""Copies of weights in oneDNN's blocked layout, for decoding on a CPU.
+
+A matrix product first rearranges its weight. With the few rows of a decoding step, that takes as long as the product.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+MOST_BYTES = 2 << 30
+SMALLEST = 1 << 16
+"""The elements of a weight below which oneDNN's own overhead is the greater cost."""
+_TYPICAL_ROWS = 32
+
+
+def is_packable(device: torch.device, dtype: torch.dtype) -> bool:
+    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    return dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+class Prepacked:
+    """It copies each weight on first use, up to `MOST_BYTES` in all. Discard it when the weights change."""
+
+    def __init__(self) -> None:
+        self._copies: dict[Tensor, Tensor | None] = {}
+        self._room = MOST_BYTES
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if weight not in self._copies:
+            self._copies[weight] = self._pack(weight)
+        if (copy := self._copies[weight]) is None:
+            return F.linear(x, weight, bias)
+        return torch.ops.mkldnn._linear_pointwise(x, copy, bias, "none", [], "")
+
+    def _pack(self, weight: Tensor) -> Tensor | None:
+        if weight.numel() < SMALLEST or weight.nbytes > self._room or not is_packable(weight.device, weight.dtype):
+            return None
+        self._room -= weight.nbytes
+        return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _TYPICAL_ROWS)
