@@ -15,12 +15,14 @@ from nemo_aligner.batch.tree import pack
 from nemo_aligner.console import speak
 from nemo_aligner.kernels import checked, head, pointwise, prepacked
 from nemo_aligner.kernels.attention import TreeAttention
+from nemo_aligner.kernels.linear import linear
 from nemo_aligner.losses.base import Objective
 from nemo_aligner.losses.language import NextTokenLoss
 from nemo_aligner.losses.policy_gradient import GRPOLoss, RolloutSample
 from nemo_aligner.losses.preference import PreferenceLoss, PreferenceSettings, ReferencedSample
 from nemo_aligner.models.decoder import Decoder
 from nemo_aligner.models.forward_pass import Pass
+from nemo_aligner.parallel.launch import launch
 from nemo_aligner.parallel.mesh import Mesh
 from nemo_aligner.parallel.region import TensorRegion
 from nemo_aligner.rollout import batcher, graphs
@@ -189,3 +191,28 @@ def test_the_paged_kernel_is_right_in_tritons_interpreter_and_compiles_for_an_h1
             text=True,
         )
         assert result.returncode == 0, result.stderr
+
+
+def test_products_stay_in_fp32_in_either_library():
+    weight, x, grad = (torch.randn(shape) for shape in ((300, 256), (70, 256), (70, 300)))
+    sink, before = torch.ones_like(weight), torch.backends.mkldnn.matmul.fp32_precision
+    y = linear(x.requires_grad_(), weight, None, sink)
+    y.backward(grad)
+    x64, weight64, grad64 = (each.detach().double() for each in (x, weight, grad))
+    expected = [x64 @ weight64.T, grad64 @ weight64, 1 + grad64.T @ x64]
+    torch.testing.assert_close([each.double() for each in (y, x.grad, sink)], expected, rtol=0, atol=2e-4)
+    assert torch.backends.mkldnn.matmul.fp32_precision == before
+
+
+def swap_large_shards(world):
+    group, rows = world.group, 300_000  # more than one portion
+    whole = torch.arange(3 * rows * 2).view(-1, 2)
+    own, mine = slice(group.rank * rows, (group.rank + 1) * rows), whole * (group.rank + 1)
+    assert torch.equal(group.gather(whole[own]), whole)
+    assert torch.equal(group.sum_scatter(mine), 6 * whole[own]) and torch.equal(mine, whole * (group.rank + 1))
+    group.gather(group.sum_scatter(mine, out=mine[own]), out=mine)
+    return group.gather_objects(torch.equal(mine, 6 * whole))
+
+
+def test_large_shards_are_gathered_and_summed_over_three_ranks():
+    assert launch(swap_large_shards, 3) == [True] * 3

@@ -7,11 +7,16 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from nemo_aligner import generate
+from nemo_aligner.console import speak
+from nemo_aligner.kernels import checked, head, linear, paged, pointwise
 from nemo_aligner.kernels.attention import varlen_agrees
 from nemo_aligner.losses.language import NextTokenLoss
+from nemo_aligner.losses.policy_gradient import GRPOLoss
 from nemo_aligner.parallel.mesh import World
+from nemo_aligner.rollout import batcher
 from tests import runs, tiny
 from tests.servers import Server
+from tests.test_fast_paths import LONG_PROMPTS, greedy, responses
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda", 0)
@@ -20,6 +25,58 @@ CUDA = torch.device("cuda", 0)
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(9, 3, 64), (8, 8, 128)])
 def test_variable_length_attention_passes_its_check(heads, kv_heads, head_dim):
     assert all(varlen_agrees(CUDA, torch.bfloat16, heads, kv_heads, head_dim, sliding) for sliding in (False, True))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("heads", [(9, 3, 64), (32, 8, 128), (12, 12, 80)])
+def test_paged_attention_passes_its_check(dtype, heads):
+    assert paged.kernel_agrees(CUDA, dtype, *heads)
+
+
+def test_the_fused_weight_gradient_passes_its_check():
+    assert linear.accumulates_in_fp32(CUDA)
+
+
+@pytest.fixture
+def bf16_engine(tmp_path):
+    return runs.open_engine(tiny.make_model(tmp_path, head_dim=16), World(CUDA), trainable=True, dtype=torch.bfloat16)
+
+
+def test_compiled_blocks_pass_their_checks_and_take_any_length(bf16_engine):
+    loss = GRPOLoss(0.7, 0.2, 0.2)
+    bf16_engine.update(responses([1, -1]), loss)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for count in (3, 6, 11):
+            bf16_engine.update(responses([1] * count), loss)
+    blocks = [each for module in (head, pointwise) for each in vars(module).values() if isinstance(each, checked.fused)]
+    assert [block.is_trusted for block in blocks] == [True] * 5
+
+
+def test_the_host_never_waits_while_micro_batches_run(bf16_engine, monkeypatch):
+    samples, loss, execute = responses([1, -1, 2]), GRPOLoss(0.7, 0.2, 0.2), bf16_engine._execute
+    expected = bf16_engine.forward_backward(samples, loss)  # runs the checks, which do wait
+
+    def without_waiting(work):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            execute(work)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(bf16_engine, "_execute", without_waiting)
+    assert bf16_engine.forward_backward(samples, loss) == pytest.approx(expected, rel=1e-2)
+
+
+@pytest.mark.parametrize("precision", [32, "bf16-mixed"])
+def test_cuda_graphs_decode_as_eager_steps_do(tmp_path, monkeypatch, warnings_, precision):
+    speak(True)
+    model, keys = tiny.make_model(tmp_path, head_dim=16), greedy(5) | {"trainer.precision": precision}
+    lines = generate(model, LONG_PROMPTS, overrides=keys)
+    monkeypatch.setattr(batcher, "can_capture", lambda model: False)
+    compared = None if precision == 32 else 2  # in bf16, filler rows change the rounding, and then a close choice
+    for line, eager in zip(lines, generate(model, LONG_PROMPTS, overrides=keys), strict=True):
+        assert line["logprobs"][:compared] == pytest.approx(eager["logprobs"][:compared], abs=0.3 if compared else 1e-3)
+    assert not warnings_
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.05)])

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from nemo_aligner.kernels.checked import fused
 from nemo_aligner.kernels.linear import add_outer_product
+from nemo_aligner.kernels.products import fastest
 from nemo_aligner.parallel.group import Group
 
 TILE_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 26}
@@ -42,6 +43,11 @@ def _tiles(shard: VocabularyShard, targets: int) -> Iterator[tuple[slice, Tensor
         logits, *scratch = (each[: targets * columns].view(targets, columns) for each in buffers)
         first, second = scratch or (None, None)
         yield slice(start, start + columns), logits, first, second
+
+
+def _logits(hidden: Tensor, weight: Tensor, out: Tensor) -> Tensor:
+    with fastest(weight):
+        return torch.mm(hidden, weight.T, out=out)
 
 
 def _locate(tokens: Tensor, first: int, width: int) -> tuple[Tensor, Tensor]:
@@ -101,7 +107,7 @@ class _Head(torch.autograd.Function):
             room -= logits.numel()
             if room >= 0:
                 kept.append(logits := torch.empty_like(logits))
-            torch.mm(hidden, shard.weight[tile].T, out=logits)
+            _logits(hidden, shard.weight[tile], logits)
             columns, inside = _locate(tokens, shard.start + tile.start, logits.shape[1])
             picked += logits.gather(1, columns) * inside
             stats.append(_statistics(logits, scale, with_entropy, first, second))
@@ -125,7 +131,7 @@ class _Head(torch.autograd.Function):
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
         for tile, logits, first, second in _tiles(shard, len(hidden)):
             weight = shard.weight[tile]
-            logits = ctx.kept.pop(0) if ctx.kept else torch.mm(hidden, weight.T, out=logits)
+            logits = ctx.kept.pop(0) if ctx.kept else _logits(hidden, weight, logits)
             columns, inside = _locate(tokens, shard.start + tile.start, len(weight))
             grad = _gradient(logits, scale, peak, push, slope, columns, pulls * inside, first, second)
             add_outer_product(hidden_grad, grad.T, weight)
@@ -157,7 +163,7 @@ def likeliest_tokens(hidden: Tensor, shard: VocabularyShard, count: int, below: 
     ids = torch.zeros_like(top, dtype=torch.int64)
     for tile, logits, *_ in _tiles(shard, len(hidden)):
         first = shard.start + tile.start
-        logits = torch.mm(hidden, shard.weight[tile].T, out=logits)[:, : max(below - first, 0)]
+        logits = _logits(hidden, shard.weight[tile], logits)[:, : max(below - first, 0)]
         in_tile, columns = logits.topk(min(count, logits.shape[1]), sorted=False)
         top, ids = best(torch.cat([top, in_tile.float()], 1), torch.cat([ids, columns + first], 1))
     return best(shard.group.gather(top.T).T, shard.group.gather(ids.T).T)[1]

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_aligner.kernels.checked import agrees, takes_fast_paths
+from nemo_aligner.kernels.products import fastest
 
 Postponed = list[Callable[[], None]]
 """Weights' gradients that are still to be added. Nothing else in a backward pass waits for them."""
@@ -24,9 +25,15 @@ class Origin(NamedTuple):
     source: Tensor
 
 
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    with fastest(weight):
+        return F.linear(x, weight, bias)
+
+
 def add_outer_product(sink: Tensor, grad: Tensor, x: Tensor) -> None:
     if sink.dtype == x.dtype:
-        sink.addmm_(grad.T, x)
+        with fastest(sink):
+            sink.addmm_(grad.T, x)
     elif takes_fast_paths(x) and accumulates_in_fp32(x.device):
         _accumulate(sink, grad, x)
     else:
@@ -52,13 +59,13 @@ class _Linear(torch.autograd.Function):
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        sink: Tensor,
+        sink: Tensor | None,
         origin: Origin | None,
         postponed: Postponed | None,
     ) -> Tensor:
-        ctx.save_for_backward(origin.source if origin else x, weight)
+        ctx.save_for_backward(None if sink is None else origin.source if origin else x, weight)
         ctx.sink, ctx.remake, ctx.postponed = sink, origin and origin.function, postponed
-        return F.linear(x, weight, bias)
+        return product(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -68,11 +75,9 @@ class _Linear(torch.autograd.Function):
         def add_to_sink() -> None:
             add_outer_product(sink, grad, remake(kept) if remake else kept)
 
-        if ctx.postponed is None:
-            add_to_sink()
-        else:
-            ctx.postponed.append(add_to_sink)
-        x_grad = grad @ weight if ctx.needs_input_grad[0] else None
+        if sink is not None:
+            add_to_sink() if ctx.postponed is None else ctx.postponed.append(add_to_sink)
+        x_grad = product(grad, weight.T) if ctx.needs_input_grad[0] else None
         return x_grad, None, grad.sum(0) if ctx.needs_input_grad[2] else None, None, None, None
 
 
@@ -97,8 +102,9 @@ def linear(
     origin: Origin | None = None,
     postponed: Postponed | None = None,
 ) -> Tensor:
-    if sink is None or not torch.is_grad_enabled():
-        return F.linear(x, weight, bias)
+    """Without a `sink`, the weight is frozen."""
+    if not torch.is_grad_enabled():
+        return product(x, weight, bias)
     return _Linear.apply(x, weight, bias, sink, origin, postponed)
 
 

@@ -4,12 +4,12 @@ A matrix product first rearranges its weight. With the few rows of a decoding st
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from nemo_aligner.kernels.linear import product
+from nemo_aligner.kernels.products import SMALLEST
+
 MOST_BYTES = 2 << 30
-SMALLEST = 1 << 16
-"""The elements of a weight below which oneDNN's own overhead is the greater cost."""
 _TYPICAL_ROWS = 32
 
 
@@ -30,7 +30,7 @@ class Prepacked:
         if weight not in self._copies:
             self._copies[weight] = self._pack(weight)
         if (copy := self._copies[weight]) is None:
-            return F.linear(x, weight, bias)
+            return product(x, weight, bias)
         return torch.ops.mkldnn._linear_pointwise(x, copy, bias, "none", [], "")
 
     def _pack(self, weight: Tensor) -> Tensor | None:

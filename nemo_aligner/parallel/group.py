@@ -16,6 +16,14 @@ T = TypeVar("T")
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
+# Gloo gathers and scatters through copies of the whole tensor. Ranks swap shards of this many bytes directly.
+_LARGE = 1 << 16
+_PORTION = 1 << 19
+
+
+def _nothing() -> None:
+    pass
+
 
 @dataclass(frozen=True)
 class Group:
@@ -60,7 +68,13 @@ class Group:
             return tensor
         if out is None:
             out = tensor.new_empty(self.size * len(tensor), *tensor.shape[1:])
-        _all_gather(out, tensor.contiguous(), group=self.handle)
+        if tensor.is_cpu and tensor.nbytes >= _LARGE:
+            shards = out.view(self.size, *tensor.shape)
+            shards[self.rank] = tensor
+            for ahead, behind in self._turns():
+                self._transfer(shards[self.rank], ahead, shards[behind], behind)
+        else:
+            _all_gather(out, tensor.contiguous(), group=self.handle)
         return out
 
     def sum_scatter(self, tensor: Tensor, out: Tensor | None = None) -> Tensor:
@@ -69,8 +83,20 @@ class Group:
             return tensor
         if out is None:
             out = tensor.new_empty(len(tensor) // self.size, *tensor.shape[1:])
-        _reduce_scatter(out, tensor.contiguous(), group=self.handle)
+        if tensor.is_cpu and out.nbytes >= _LARGE:
+            shards = tensor.reshape(self.size, -1)
+            total, buffer = out.view(-1).copy_(shards[self.rank]), out.new_empty(_PORTION)
+            for ahead, behind in self._turns():
+                for sent, own in zip(shards[ahead].split(_PORTION), total.split(_PORTION), strict=True):
+                    self._transfer(sent, ahead, buffer[: len(own)], behind)
+                    own.add_(buffer[: len(own)])
+        else:
+            _reduce_scatter(out, tensor.contiguous(), group=self.handle)
         return out
+
+    def _turns(self) -> list[tuple[int, int]]:
+        """Whom to send to and whom to receive from, so that every pair meets once."""
+        return [((self.rank + step) % self.size, (self.rank - step) % self.size) for step in range(1, self.size)]
 
     def gather_objects(self, value: T) -> list[T]:
         if self.size == 1:
@@ -104,11 +130,21 @@ class Group:
         peer: int,
         send: Tensor | None = None,
         receive: Tensor | None = None,
-        meanwhile: Callable[[], None] = lambda: None,
+        meanwhile: Callable[[], None] = _nothing,
     ) -> None:
         """Send to and receive from `peer` as one operation, which cannot deadlock against its mirror image."""
-        wanted = ((dist.isend, None if send is None else send.detach().contiguous()), (dist.irecv, receive))
-        operations = [dist.P2POp(op, t, self.members[peer], self.handle) for op, t in wanted if t is not None]
+        self._transfer(send, peer, receive, peer, meanwhile)
+
+    def _transfer(
+        self,
+        send: Tensor | None,
+        to: int,
+        receive: Tensor | None,
+        source: int,
+        meanwhile: Callable[[], None] = _nothing,
+    ) -> None:
+        wanted = ((dist.isend, None if send is None else send.detach().contiguous(), to), (dist.irecv, receive, source))
+        operations = [dist.P2POp(op, t, self.members[peer], self.handle) for op, t, peer in wanted if t is not None]
         requests = dist.batch_isend_irecv(operations) if operations else []
         meanwhile()
         for request in requests:

@@ -40,7 +40,7 @@ class GenerationSettings(Settings):
     sampling_params: SamplingParams = SamplingParams()
     length_params: LengthParams = LengthParams()
     rollout_micro_batch_size: PositiveInt = 64
-    """Sequences that a rank decodes at once. The KV cache grows to this many times the longest sequence."""
+    """Sequences that a rank decodes at once. The KV cache holds their tokens, and a shared prompt once."""
 
     def max_new_tokens(self, sequence_length: int) -> int:
         return self.length_params.max_length or sequence_length // 2
