@@ -2,8 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# The last release of TRL that has PPO.
+OLD_TRL := $(VENV)/trl-1.12
+SPEED := $(BIN)/python -m benchmarks.speed --old-trl $(OLD_TRL)
 
-.PHONY: demo test test-slow test-cluster test-image test-gpu lint docs benchmark benchmark-server
+.PHONY: demo test test-slow test-cluster test-image test-gpu gpu lint docs benchmark benchmark-server
 
 demo: $(VENV)/.core
 	$(BIN)/nemo-aligner demo
@@ -32,14 +35,20 @@ lint: $(VENV)/.dev
 docs: $(VENV)/.core
 	$(BIN)/python docs/make_keys.py > docs/keys.md
 
-benchmark: $(VENV)/.dev
-	$(BIN)/python benchmarks/sft_vs_trl.py $(or $(DATA),$(error set DATA to a JSONL file of Dolly rows))
+benchmark: $(VENV)/.dev $(OLD_TRL)
+	$(SPEED) --data $(or $(DATA),$(error set DATA to the folder of the data files in docs/speed.md)) $(ARGS)
+
+gpu: test-gpu $(OLD_TRL)
+	$(SPEED) --random 1b $(ARGS)
 
 benchmark-server: $(VENV)/.dev
 	$(BIN)/python benchmarks/reward_server.py $(or $(DATA),$(error set DATA to a JSONL file of rows to score))
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+$(OLD_TRL): | $(BIN)/python
+	-$(BIN)/python -m pip install --quiet --retries 0 --no-deps --target $@ trl==1.12.0
 
 $(VENV)/.core: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable .

@@ -1,0 +1,1 @@
+"""nemo_aligner beside TRL and Transformers: `python -m benchmarks.speed --help`."""

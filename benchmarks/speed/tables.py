@@ -1,0 +1,80 @@
+"""Runs each part of the benchmark, and prints its table in Markdown."""
+
+from dataclasses import replace
+
+from benchmarks.speed import machine
+from benchmarks.speed.job import Job, Result, measure
+from benchmarks.speed.races import Race
+
+# Dense bf16 FLOP/s in NVIDIA's data sheets, for the SXM cards.
+_RATED = {"H100 80GB HBM3": 989e12, "H200": 989e12, "A100": 312e12}
+
+
+def _row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def _header(title: str, first: str, *others: str) -> None:
+    print(f"\n### {title}\n")
+    _row(first, *others)
+    _row("---", *["--:"] * len(others))
+
+
+def race(contest: Race, rounds: int) -> None:
+    """Later rounds repeat ours and the peer's best setting, and each keeps its fastest."""
+    jobs = {"nemo_aligner": replace(contest.job, library=None)}
+    jobs |= {name: replace(contest.job, side="peers", settings=settings) for name, settings in contest.peers.items()}
+    peak = machine.matmul_rate(contest.job.bf16)
+    results = {"nemo_aligner": measure(jobs["nemo_aligner"])}
+    peak = (peak + machine.matmul_rate(contest.job.bf16)) / 2  # before and after, since a shared machine drifts
+    results |= {name: measure(jobs[name]) for name in contest.peers}
+    best = max(contest.peers, key=lambda name: results[name].rate)
+    for name in ("nemo_aligner", best) * (rounds - 1):
+        results[name] = max(results[name], measure(jobs[name]), key=lambda result: result.rate)
+
+    _header(contest.title, "Run", "Tokens", "Seconds", "Tokens/s", "Peak GB", f"Share of {peak / 1e9:,.0f} GFLOP/s")
+    for name, each in results.items():
+        figures = f"{each.tokens:,}", f"{each.seconds:.1f}", f"{each.rate:,.1f}", f"{each.peak_bytes / 1e9:.2f}"
+        _row(name, *figures, f"{each.flops / each.seconds / peak:.0%}")
+    ours, peer = results["nemo_aligner"], results[best]
+    print(f"\n{ours.rate / peer.rate:.2f}x the speed and {ours.peak_bytes / peer.peak_bytes:.2f}x the memory of {best}")
+    for rated in (rated for name, rated in _RATED.items() if name in machine.describe()):
+        print(f"MFU: {ours.flops / ours.seconds / rated:.0%}")
+
+
+def layouts(base: Job) -> None:
+    job = replace(base, method="sft", rows=16, steps=3)
+    _header("SFT with one core a rank", "Layout", "Seconds", "Against one rank")
+    _row("One rank", f"{(alone := measure(replace(job, cores=1)).seconds):.1f}", "")
+    for name, key in (("DP", None), ("TP", "tensor"), ("PP", "pipeline")):
+        settings = {f"model.{key}_model_parallel_size": 2} if key else {}
+        seconds = measure(replace(job, cores=2, settings=settings)).seconds
+        _row(f"{name} 2", f"{seconds:.1f}", f"{alone / seconds:.2f}x")
+
+
+def growth(base: Job) -> None:
+    sft = replace(base, method="sft", rows=8, steps=2)
+    # Both sizes fill the generator's slots and several micro-batches, which are what bounds the memory.
+    slots = {"model.grpo.rollout_micro_batch_size": 16}
+    grpo = replace(base, method="grpo", rows=2, steps=1, each=8, new_tokens=64, settings=slots)
+    _header("Ten times the work", "Ten times the", "Needed FLOPs", "Time", "Peak GB")
+    small: dict[str, Result] = {job.method: measure(job) for job in (sft, grpo)}
+    for name, job in (
+        ("rows in an SFT step", replace(sft, rows=80)),
+        ("SFT steps", replace(sft, steps=20)),
+        ("samples in a GRPO step", replace(grpo, rows=20)),
+    ):
+        before, after = small[job.method], measure(job)
+        memory = f"{before.peak_bytes / 1e9:.2f} to {after.peak_bytes / 1e9:.2f}"
+        _row(name, f"{after.flops / before.flops:.1f}x", f"{after.seconds / before.seconds:.1f}x", memory)
+
+
+def head(base: Job) -> None:
+    vocabulary, targets = 150_000, 4096
+    idle, busy = (
+        measure(replace(base, method="head", rows=1, settings={"vocabulary": vocabulary, "targets": count}))
+        for count in (1, targets)
+    )
+    extra = busy.peak_bytes - idle.peak_bytes
+    _header("The head's memory", "Vocabulary x targets", "MB beyond the weight and its gradient", "Of the fp32 logits")
+    _row(f"{vocabulary:,} x {targets:,}", f"{extra / 1e6:.0f}", f"{extra / (4 * vocabulary * targets):.0%}")
