@@ -69,7 +69,7 @@ def test_any_row_is_read_or_refused_with_its_place(fields):
         (b'{"prompt": "a", ', "not valid JSON"),
         (b'"just text"', "must be an object"),
         (b'{"prompt": "caf\xe9", "completion": "b"}', "not UTF-8"),
-        (b'{"prompt": "a", "completion": null}', "'completion' must be text"),
+        (b'{"prompt": "a", "completion": null}', "'completion' is null"),
         (b'{"prompt": "\\ud83d", "completion": "b"}', "surrogate"),
         (b'{"prompt": "a"}', "an answer is needed"),
         (b'{"query": "a"}', r"no known layout has the fields \['query'\]"),

@@ -107,7 +107,9 @@ class Distillation(OfflineAlgorithm[DistillSettings]):
             rows = range(len(sample.sources))
             self.encoder.take_up_format(record.row)
         elif self.cross and "source" in fields and "places" in fields:
-            text = Layouts(self.settings.model.data).read(replace(record.row, fields=fields["source"]))
+            text = Layouts(self.settings.model.data.model_copy(update={"columns": {}})).read(
+                replace(record.row, fields=fields["source"])
+            )
             sample = self.answers.answered(text, text.answer)
             rows = matches(places(self.encoder.tokenizer, sample), fields["places"])
         else:

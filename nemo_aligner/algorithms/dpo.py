@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nemo_aligner.config.imports import load_callable, names_code
 from nemo_aligner.console import log
+from nemo_aligner.data.ratings import pair_ratings
 from nemo_aligner.data.records import Record
 from nemo_aligner.data.settings import DataSettings
 from nemo_aligner.losses.preference import PAIR_LOSSES, PairLoss, PreferenceLoss, PreferenceSettings, ReferencedSample
@@ -69,14 +70,16 @@ class DPO(OfflineAlgorithm[DPOSettings]):
         self.loss = PreferenceLoss(
             settings.model.dpo, given.loss or PAIR_LOSSES.get(name) or load_callable(name, "loss")
         )
-        self.datasets = self.splits.prepare(self._pairs, labels=lambda item: ["gap" for each in item if each.margin])
+        self.datasets = self.splits.prepare(
+            self._pairs, pair_ratings, lambda item: ["gap" for each in item if each.margin]
+        )
         self.rereads["reference"] = self.source
         if name.startswith("rpo") and not self.datasets["train"].labels["gap"]:
             log.warning("every pair's rewards are equal, so %s has nothing to learn; see chosen_reward", name)
 
     @classmethod
     def cast(cls, settings: DPOSettings, given: Given) -> Cast:
-        return replace(super().cast(settings, given), pairs=True)
+        return replace(super().cast(settings, given), pairs=True, regroup=pair_ratings)
 
     def _pairs(self, record: Record) -> list[ReferencedSample]:
         data, scale = self.settings.model.data, self.settings.model.dpo.gt_reward_scale

@@ -1,12 +1,14 @@
 """Kahneman-Tversky optimisation, on answers that are each marked good or bad."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from nemo_aligner.batch.sample import Sample, continued
 from nemo_aligner.console import log
 from nemo_aligner.data.pairs import is_good
+from nemo_aligner.data.ratings import pair_ratings
 from nemo_aligner.data.records import Record
 from nemo_aligner.errors import InputError
 from nemo_aligner.losses.preference import KTOLoss, KTOLossSettings, ReferencedSample
@@ -41,7 +43,9 @@ class KTO(OfflineAlgorithm[KTOSettings]):
 
     def __init__(self, settings: KTOSettings, world: World, given: Given) -> None:
         super().__init__(settings, world, given)
-        self.datasets = self.splits.prepare(self._marked, labels=lambda item: [_MARKS[each.chosen] for each in item])
+        self.datasets = self.splits.prepare(
+            self._marked, pair_ratings, lambda item: [_MARKS[each.chosen] for each in item]
+        )
         train, kto = self.datasets["train"], settings.model.kto
         good, bad = train.labels["good"], train.labels["bad"]
         log.info("train: %d good and %d bad answers", good, bad)
@@ -65,7 +69,7 @@ class KTO(OfflineAlgorithm[KTOSettings]):
 
     @classmethod
     def cast(cls, settings: KTOSettings, given: Given) -> Cast:
-        return super().cast(settings, given).with_reference()
+        return replace(super().cast(settings, given).with_reference(), regroup=pair_ratings)
 
     def start(self, batch_sizes: Sequence[int]) -> None:
         super().start(batch_sizes)

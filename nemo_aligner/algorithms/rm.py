@@ -1,6 +1,6 @@
 """Reward models: from preference pairs, or by regression on labels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -9,8 +9,11 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from nemo_aligner.config.settings import Settings, leaves, validate
 from nemo_aligner.console import log
+from nemo_aligner.data.answers import TRUNCATED_AWAY, require_answer
+from nemo_aligner.data.attributes import ATTRIBUTES
 from nemo_aligner.data.dataset import Unusable
 from nemo_aligner.data.pairs import numbers, pair_up
+from nemo_aligner.data.ratings import OVERALL, is_rated, pair_ratings, rated_attributes, ratings
 from nemo_aligner.data.records import Answer, Record
 from nemo_aligner.data.settings import TextSettings
 from nemo_aligner.data.sources import training_records
@@ -31,11 +34,12 @@ class RegressionSettings(Settings):
     loss_func: Literal["regression", "regular_bt", "margin_bt", "scaled_bt"] = "regression"
     """Squared error, or a Bradley-Terry loss on pairs of adjacent labelled rows."""
     num_attributes: PositiveInt | None = None
-    """Outputs of the head. Unset: as many as the first row has labels, else 1."""
+    """Outputs of the head. Unset: as many as the first row has labels or ratings, else 1."""
     merge_attributes: bool = False
     """Regress the weighted sum of the outputs on a single label."""
     attribute_weights: list[float] | None = None
-    """How outputs merge into one reward. Unset: equally, or the preference attribute alone after a `*_bt` loss."""
+    """How outputs merge into one reward. Unset: equally; `helpfulness` alone for rows with ratings; the preference
+    attribute alone after a `*_bt` loss."""
     preference_attribute: NonNegativeInt | None = None
     """The output that a `*_bt` loss trains. Unset: 4, SteerLM's helpfulness, or 0 if there is only one."""
     loss_mask_val: float = -100
@@ -46,7 +50,7 @@ class RegressionSettings(Settings):
 
 class RMModelSettings(ModelSettings):
     reward_model_type: Literal["binary_ranking", "regression"] | None = None
-    """Unset: `regression` if the first row has a `label`, else `binary_ranking`."""
+    """Unset: `regression` if the first row has a `label` or ratings, else `binary_ranking`."""
     use_avg_pool: bool = False
     """Score the mean of all tokens' states. Plain Transformers always scores the last."""
     regression: RegressionSettings = RegressionSettings()
@@ -65,7 +69,11 @@ class RMSettings(RunSettings):
 
 
 def _is_labelled(record: Record | None) -> bool:
-    return record is not None and "label" in record.row.fields and record.rejected is None
+    return record is not None and record.rejected is None and ("label" in record.row.fields or is_rated(record))
+
+
+def _in_pairs(records: Iterable[Record], by_label: bool) -> Iterator[Record]:
+    return pair_up(pair_ratings(records), by_label)
 
 
 def _objective(model: RMModelSettings, first: Record | None) -> str:
@@ -87,11 +95,23 @@ class RewardModelling(OfflineAlgorithm[RMSettings]):
         self._lengths = self.length_rule()
         head, first = settings.model.regression, next(iter(self.splits.records["train"]))
         self.objective = _objective(settings.model, first)
-        from_labels = (
-            len(numbers(first.row, "label")) if _is_labelled(first) and self.objective != "binary_ranking" else 1
-        )
+        self.rated: Sequence[str] = ()
+        """The fields that hold the labels, if `label` does not."""
+        from_labels = 1
+        if self.objective == "regression" and is_rated(first):
+            self.rated = ATTRIBUTES if head.num_attributes == len(ATTRIBUTES) else rated_attributes(first)
+            from_labels = len(self.rated)
+            log.info("the model's outputs are %s", ", ".join(self.rated))
+        elif self.objective != "binary_ranking" and _is_labelled(first) and not is_rated(first):
+            from_labels = len(numbers(first.row, "label"))
         self.attributes = head.num_attributes or len(head.attribute_weights or ()) or from_labels
-        self.weights = head.attribute_weights or [1 / self.attributes] * self.attributes
+        if self.rated and (self.attributes != len(self.rated) or head.merge_attributes):
+            raise InputError(
+                f"the rows have {len(self.rated)} ratings, which model.regression does not fit. To learn one of them, "
+                f"set 'model.data.columns={{label:{OVERALL}}}'"
+            )
+        overall = [float(name == OVERALL) for name in self.rated]  # a mean would also pay for verbosity
+        self.weights = head.attribute_weights or overall or [1 / self.attributes] * self.attributes
         if len(self.weights) != self.attributes:
             raise InputError(f"model.regression.attribute_weights needs {self.attributes} entries, one per attribute")
         self._choose_head()
@@ -104,7 +124,7 @@ class RewardModelling(OfflineAlgorithm[RMSettings]):
         trained = self.weights if ranking else self._preference_weights()
         self.weights = head.attribute_weights or trained
         self.loss = BradleyTerryLoss(trained, self.objective)
-        self.datasets = self.splits.prepare(self._pair, partial(pair_up, by_label=not ranking))
+        self.datasets = self.splits.prepare(self._pair, partial(_in_pairs, by_label=not ranking))
 
     @staticmethod
     def open_model(files: ModelFiles) -> ModelSource:
@@ -118,7 +138,7 @@ class RewardModelling(OfflineAlgorithm[RMSettings]):
         objective = _objective(model, next(iter(training_records(model.data, given.rows) or ()), None))
         if objective == "regression":
             return Cast([role], model.global_batch_size)
-        regroup = partial(pair_up, by_label=objective != "binary_ranking")
+        regroup = partial(_in_pairs, by_label=objective != "binary_ranking")
         return Cast([role], model.global_batch_size, pairs=True, regroup=regroup)
 
     def _choose_head(self) -> None:
@@ -151,7 +171,13 @@ class RewardModelling(OfflineAlgorithm[RMSettings]):
         return [float(attribute == index) for attribute in range(self.attributes)]
 
     def _encode(self, record: Record, answer: Answer | None) -> dict[str, Any]:
-        tokens = self._lengths.fit(record, self.encoder.scored(record, answer))
+        if record.answer is not None or record.whole or record.row.fields.keys() & {"completion", "response", "output"}:
+            require_answer(record, answer)
+        ids = self.encoder.scored(record, answer)
+        tokens = self._lengths.fit(record, ids)
+        is_alone = answer is not None and record.rejected is None  # a pair's sides come out equal
+        if is_alone and len(tokens) < len(ids) and len(self.encoder.prompt(record).ids) >= len(tokens):
+            raise Unusable(TRUNCATED_AWAY)
         return {"tokens": tokens, "sources": pooled_positions(tokens, self.settings.model.use_avg_pool)}
 
     def _pair(self, record: Record) -> list[RankedSample]:
@@ -163,7 +189,8 @@ class RewardModelling(OfflineAlgorithm[RMSettings]):
         return [chosen, rejected]
 
     def _labelled(self, record: Record) -> list[LabelledSample]:
-        head, labels = self.settings.model.regression, numbers(record.row, "label")
+        head = self.settings.model.regression
+        labels = ratings(record, self.rated) if self.rated else numbers(record.row, "label")
         expected = 1 if head.merge_attributes else self.attributes
         if len(labels) != expected:
             raise record.row.error(

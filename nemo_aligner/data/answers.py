@@ -8,10 +8,12 @@ import numpy as np
 from nemo_aligner.batch.sample import Sample, common_prefix, ints
 from nemo_aligner.data.dataset import LengthRule, Unusable
 from nemo_aligner.data.encoder import Context, Encoder
-from nemo_aligner.data.pairs import numbers
-from nemo_aligner.data.records import Answer, Record, as_messages
+from nemo_aligner.data.pairs import is_marked_bad, lacking, numbers
+from nemo_aligner.data.ratings import OVERALL, is_rated
+from nemo_aligner.data.records import EMPTY_ANSWER, Answer, NemoChat, Record, is_blank, is_trained
 
 _SIDES = ("chosen_reward", "rejected_reward")
+TRUNCATED_AWAY = "whose answer was truncated away (raise model.encoder_seq_length)"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -30,6 +32,24 @@ def _require_prompt(record: Record) -> None:
         raise record.row.error("a prompt and an answer are needed here, but the row is one text")
 
 
+def require_answer(record: Record, answer: Answer | None) -> None:
+    """The one rule for a missing or empty answer, whether it is to be trained or scored."""
+    if answer is None and not record.whole:
+        missing = lacking(record.row, "completion", "response", "output", "solution")
+        raise record.row.error(f"an answer is needed, but {missing}")
+    prompt = record.prompt
+    if isinstance(prompt, NemoChat):  # SteerLM 2.0's answers are samples, of which an empty one has to be weighed too
+        said = [turn.text for turn in prompt.turns[1:] if turn.speaker != prompt.mask]
+        is_empty = record.layout != "SteerLM 2.0" and not all(map(str.strip, said))
+    elif record.whole and isinstance(prompt, list):
+        turns = list(filter(is_trained, [*prompt, *(answer if isinstance(answer, list) else ())]))
+        is_empty = bool(turns) and is_blank(turns)
+    else:
+        is_empty = answer is not None and is_blank(answer)
+    if is_empty:
+        raise Unusable(EMPTY_ANSWER)
+
+
 class Answers:
     def __init__(self, encoder: Encoder, lengths: LengthRule) -> None:
         self.encoder, self.lengths = encoder, lengths
@@ -46,8 +66,12 @@ class Answers:
         if record.tokenized:
             sequences = record.tokenized[:: 2 if record.tokenized[0].reward is not None else 1]
             return [self._transcript(record, each.ids, each.trained) for each in sequences]
-        if "responses" in record.row.fields and "prompt_turns" in record.row.fields:
+        if record.layout == "SteerLM 2.0":
             raise record.row.error("the row has several responses and no one answer; it is for `nemo-aligner steerlm2`")
+        if record.answer is not None and record.rejected is None and is_marked_bad(record.row):
+            raise Unusable("whose answer is marked as bad ('model.data.columns={label:null}' keeps them)")
+        if is_rated(record) and str(record.row.fields[OVERALL]).strip() in ("0", "1", "0.0", "1.0"):
+            record.row.note(f"with a {OVERALL} of 0 or 1, which are trained like the rest (see `steerlm chat`)")
         return [self.answered(record, record.answer)]
 
     def promptable(self, record: Record) -> list[Transcript]:
@@ -59,10 +83,7 @@ class Answers:
 
     def answered(self, record: Record, answer: Answer | None, add_eos: bool | None = None) -> Transcript:
         record.require_text()
-        if answer is None and not record.whole:
-            raise record.row.error(f"an answer is needed, but the row has only the fields {list(record.row.fields)}")
-        if answer is not None and not any(m["content"].strip() for m in as_messages(answer, "assistant")):
-            raise Unusable("with an empty answer")
+        require_answer(record, answer)
         return self._transcript(record, *self.encoder.supervised(record, answer, add_eos))
 
     def rated(self, record: Record, answer: Answer | None) -> Transcript:
@@ -71,7 +92,7 @@ class Answers:
         NeMo's preference files spell out their answers' end marker, so those get an end token by `append_eod`.
         """
         _require_prompt(record)
-        is_nemos = record.row.fields.keys() & {"chosen_response", "preference"}
+        is_nemos = any(record.row.fields.get(key) is not None for key in ("chosen_response", "preference"))
         transcript = self.answered(record, answer, self.encoder.settings.append_eod if is_nemos else None)
         return transcript.last_answer if record.whole else transcript
 
@@ -89,7 +110,9 @@ class Answers:
                 for key, default in zip(_SIDES, default_rewards, strict=True)
             ]
         else:
-            raise record.row.error(f"a pair needs prompt/chosen/rejected, but the row is {record.layout}")
+            raise record.row.error(
+                f"a pair needs prompt/chosen/rejected, but the row is {record.layout}; see model.data.columns"
+            )
         for first in range(0, len(sides), 2):
             chosen, rejected = sides[first : first + 2]
             if np.array_equal(chosen.tokens, rejected.tokens):
@@ -111,5 +134,5 @@ class Answers:
         tokens = self.lengths.fit(record, ids)
         sources = np.flatnonzero(trained[1 : len(tokens)])
         if not len(sources):
-            raise Unusable("whose answer was truncated away (raise model.encoder_seq_length)")
+            raise Unusable(TRUNCATED_AWAY)
         return Transcript(tokens=tokens, sources=ints(sources), record=record)

@@ -25,14 +25,14 @@ def checked(values: Mapping[str, Any]) -> dict[str, int]:
     for name, value in values.items():
         if name not in ATTRIBUTES:
             raise ValueError(f"'{name}' is not an attribute; write name:value pairs out of {', '.join(ATTRIBUTES)}")
-        if str(value).removesuffix(".0") not in map(str, VALUES):
+        if str(value).strip().removesuffix(".0") not in map(str, VALUES):
             raise ValueError(f"{name} is {value!r}, but must be a whole number from 0 to 4")
     return {name: int(float(values[name])) for name in ATTRIBUTES if name in values}
 
 
 def parse_label(label: str) -> dict[str, int]:
     entries = (entry.partition(":") for entry in label.split(","))
-    return checked({name.strip(): value.strip() for name, _, value in entries})
+    return checked({name.strip().lower(): value.strip() for name, _, value in entries})
 
 
 def format_label(values: Mapping[str, int]) -> str:
@@ -53,6 +53,8 @@ def as_chat(record: Record) -> NemoChat:
     if record.tokenized or record.layout == "text":
         raise record.row.error(f"a dialogue or a prompt is needed, but the row is {record.layout}")
     messages = as_messages(record.prompt, "user") + as_messages(record.answer, "assistant")
+    if any("tool_calls" in message for message in messages):
+        raise record.row.error("the dialogue has tool calls, which NeMo's template has no place for")
     system = messages.pop(0)["content"] if messages and messages[0]["role"] == "system" else ""
     turns = [Turn(message["role"].capitalize(), message["content"]) for message in messages]
     if not turns or turns[0].speaker != "User":

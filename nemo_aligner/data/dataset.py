@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 from nemo_aligner.batch.sample import Ints, ints
 from nemo_aligner.console import log
 from nemo_aligner.data.blend import Share
-from nemo_aligner.data.records import Record
+from nemo_aligner.data.records import NO_TEXT, Record
 from nemo_aligner.data.settings import DataSettings
 from nemo_aligner.errors import InputError
 
@@ -46,30 +46,43 @@ class Tally:
     layouts: dict[str, int] = field(default_factory=dict)
     dropped: dict[str, tuple[int, str]] = field(default_factory=dict)
     """By reason: how many, and the place of the first."""
+    noted: dict[str, tuple[int, str]] = field(default_factory=dict)
+    """The same for the notes on rows that were kept."""
 
     def count(self, record: Record, outcome: object) -> None:
         self.layouts[record.layout] = self.layouts.get(record.layout, 0) + 1
         if isinstance(outcome, Unusable):
-            rows, first = self.dropped.get(str(outcome), (0, record.row.where))
-            self.dropped[str(outcome)] = rows + 1, first
-        else:
-            self.kept += 1
+            add_place(self.dropped, str(outcome), record.row.where)
+            return
+        self.kept += 1
+        for remark in record.row.notes:
+            add_place(self.noted, remark, record.row.where)
 
     def require_some(self) -> None:
         if not self.kept:
-            raise InputError(f"no row of {self.name} is usable: {'. '.join(self._reasons()) or 'there are none'}")
+            raise InputError(f"no row of {self.name} is usable: {'. '.join(counts(self.dropped)) or 'there are none'}")
 
     def report(self) -> None:
-        rows, layouts = sum(self.layouts.values()), ", ".join(self.layouts)
+        rows, is_mixed = sum(self.layouts.values()), len(self.layouts) > 1
+        layouts = ", ".join(f"{count} {name}" if is_mixed else name for name, count in self.layouts.items())
         log.info("%s: %d of %d rows from %s, read as %s", self.split, self.kept, rows, self.name, layouts)
-        for reason in self._reasons():
-            log.warning("%s: dropped %s", self.split, reason)
+        for verb, places in (("dropped", self.dropped), ("kept", self.noted)):
+            for reason in counts(places):
+                log.warning("%s: %s %s", self.split, verb, reason)
 
-    def _reasons(self) -> list[str]:
-        return [f"{rows} {reason}; the first is {first}" for reason, (rows, first) in self.dropped.items()]
+
+def add_place(places: dict[str, tuple[int, str]], reason: str, where: str) -> None:
+    rows, first = places.get(reason, (0, where))
+    places[reason] = rows + 1, first
+
+
+def counts(places: Mapping[str, tuple[int, str]]) -> list[str]:
+    return [f"{rows} {reason}; the first is {first}" for reason, (rows, first) in places.items()]
 
 
 def attempt(convert: Callable[[Record], Item], record: Record) -> Item | Unusable:
+    if record.unusable:
+        return Unusable(record.unusable)
     try:
         return convert(record)
     except Unusable as unusable:
@@ -95,7 +108,6 @@ class LengthRule:
 
     def __init__(self, settings: DataSettings, limit: int, vocab_size: int) -> None:
         self.settings, self.limit, self.vocab_size = settings, limit, vocab_size
-        self._has_cut = False
 
     def identity(self) -> object:
         """The settings are in every cache key."""
@@ -103,7 +115,7 @@ class LengthRule:
 
     def fit(self, record: Record, ids: Sequence[int], keep_end: bool = False) -> Ints:
         if not ids:
-            raise Unusable("with no text to use")
+            raise Unusable(NO_TEXT)
         if len(ids) < self.settings.min_seq_length:
             raise Unusable(f"shorter than model.data.min_seq_length={self.settings.min_seq_length}")
         check_vocabulary(record, ids, self.vocab_size)
@@ -113,9 +125,7 @@ class LengthRule:
                 raise record.row.error(f"{len(ids)} tokens, over the limit of {self.limit}; {advice}")
             if self.settings.overlong == "drop":
                 raise Unusable(f"longer than {self.limit} tokens ({advice})")
-            if not self._has_cut:
-                log.warning("rows over %d tokens are truncated; the first is %s", self.limit, record.row.where)
-            self._has_cut = True
+            record.row.note(f"over {self.limit} tokens, which are truncated")
         return ints(ids[-self.limit :] if keep_end else ids[: self.limit])
 
 

@@ -91,6 +91,16 @@ class Encoder:
         return template
 
     @cached_property
+    def _tool_template(self) -> ChatTemplate:
+        """Some tokenizers have a template of its own for dialogues with tools."""
+        named = self.tokenizer.chat_template
+        if self.settings.apply_chat_template is False or not (isinstance(named, dict) and "tool_use" in named):
+            return self.template
+        template = ChatTemplate(self.tokenizer, named["tool_use"], self.settings.template_date, tools=[])
+        self._add_stops(template.stop_ids, template.end_strings)
+        return template
+
+    @cached_property
     def chat_tokens(self) -> ChatTokens:
         """Those of NeMo's template. The tokenizer is saved with them."""
         tokens, saved = self.settings.chat_prompt_tokens, self.tokenizer.init_kwargs.get(_SAVED_TOKENS)
@@ -162,8 +172,7 @@ class Encoder:
             ids = self._raw(nemo_chat.prompt(record.prompt, tokens))
             return Context(ids, (tokens.turn_start,), padding=tokens.end_of_turn)
         if messages := self.dialogue(record):
-            with self._templating(record):
-                template = self.template
+            with self._templating(record, messages) as template:
                 ids = encode(self.tokenizer, template.render(messages, for_generation=True))
             return Context(ids, template.end_strings, template.opening, template.padding)
         return Context(self._raw(str(record.prompt or "")))
@@ -179,9 +188,9 @@ class Encoder:
             return self._raw_spans([Span(record.prompt, trained=record.whole)], add_eos)
         if (messages := self.dialogue(record, answer)) is not None:
             first_trained = 0 if record.whole else len(self.dialogue(record) or ())
-            with self._templating(record):
-                spans = self.template.spans(messages, first_trained)
-                flaw = self.template.flaw(messages, spans) if spans else None
+            with self._templating(record, messages) as template:
+                spans = template.spans(messages, first_trained)
+                flaw = template.flaw(messages, spans) if spans else None
             self._warn_of_template(record.row, flaw, "one made for training")
             return encode_spans(self.tokenizer, spans)
         return self._raw_spans([Span(str(record.prompt)), Span(str(answer), trained=True)], add_eos)
@@ -198,8 +207,8 @@ class Encoder:
             )
         is_whole_text = isinstance(record.prompt, str) and answer is None
         if not is_whole_text and (messages := self.dialogue(record, answer)):
-            with self._templating(record):
-                return encode(self.tokenizer, self.template.render(messages))
+            with self._templating(record, messages) as template:
+                return encode(self.tokenizer, template.render(messages))
         return self._raw_spans([Span(f"{record.prompt or ''}{answer or ''}")], self.settings.append_eod)[0]
 
     def response(self, context: Context, ids: Sequence[int]) -> str:
@@ -223,8 +232,16 @@ class Encoder:
         return ids, mask
 
     @contextmanager
-    def _templating(self, record: Record) -> Iterator[None]:
+    def _templating(self, record: Record, messages: Messages) -> Iterator[ChatTemplate]:
+        """The record's template, once it is known not to leave out its tool calls and their results."""
         try:
-            yield
-        except (TemplateError, ValueError) as error:
+            template = self._tool_template if record.tools else self.template
+            if any("tool_calls" in message for message in messages):
+                self._add_stops([], [template.call_closing])
+            elif any(message["role"] == "tool" for message in messages) and not template.shows_results:
+                raise TemplateError("it leaves out tool results")
+            if record.tools and not template.shows_tools:
+                record.row.note("whose 'tools' the chat template leaves out")
+            yield template.offering(record.tools)
+        except (TemplateError, ValueError, TypeError) as error:
             raise record.row.error(f"the tokenizer's chat template fails on this dialogue: {error}") from None

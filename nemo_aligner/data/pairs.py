@@ -1,31 +1,62 @@
 """Rows' labels and preferences, and NeMo's reward-model files, where a pair is two adjacent rows."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from nemo_aligner.data.records import Record, Row
 
-_GOOD = ("chosen", "true", "1", "1.0", "good", "desirable")
-_BAD = ("rejected", "false", "0", "0.0", "bad", "undesirable")
+_MARK_KEYS = ("preference", "label", "kto_tag")
+_WORDS = {
+    **dict.fromkeys(("true", "chosen", "good", "desirable", "positive", "yes"), True),
+    **dict.fromkeys(("false", "rejected", "bad", "undesirable", "negative", "no"), False),
+}
+_MARKS = {**_WORDS, "1": True, "1.0": True, "0": False, "0.0": False}
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.ASCII)
+
+
+def _word(value: object) -> str:
+    return str(value).strip().casefold()
 
 
 def is_good(row: Row) -> bool:
-    key = next((key for key in ("preference", "label", "kto_tag") if key in row.fields), None)
+    key = next((key for key in _MARK_KEYS if row.fields.get(key) is not None), None)
     if key is None:
-        raise row.error(f"a 'label' of true or false is needed, but the row has only the fields {list(row.fields)}")
-    value = str(row.fields[key]).strip().lower()
-    if value not in _GOOD + _BAD:
+        raise row.error(f"a 'label' of true or false is needed, but {lacking(row, 'label')}")
+    if (mark := _MARKS.get(_word(row.fields[key]))) is None:
         raise row.error(
             f"'{key}' is {row.fields[key]!r:.60}, which is neither good (true, chosen) nor bad (false, rejected)"
         )
-    return value in _GOOD
+    return mark
+
+
+def is_marked_bad(row: Row) -> bool:
+    """In so many words. A label such as 0 or `negative` may be a class that the answer is about."""
+    return any(_word(row.fields.get(key)) in ("false", "rejected") for key in _MARK_KEYS)
+
+
+def lacking(row: Row, *keys: str) -> str:
+    """Why a row has none of `keys`, and what to do."""
+    if null := next((key for key in keys if key in row.fields), None):
+        return f"'{null}' is {'empty' if row.cells else 'null'}"
+    return f"the row has only the fields {list(row.fields)}; name one with 'model.data.columns={{{keys[0]}:NAME}}'"
 
 
 def numbers(row: Row, key: str) -> list[float]:
-    value = row.fields.get(key)
+    """A word for good or bad is 1 or 0."""
+    if (value := row.fields.get(key)) is None:
+        raise row.error(f"'{key}' must be a finite number or a list of them, but {lacking(row, key)}")
     values: Sequence[Any] = value if isinstance(value, list | tuple) else [value]
+    if isinstance(value, str):
+        text = _word(value)
+        if re.fullmatch(r"[-+]?[\d.]+(,[\d.]+)+", text):
+            raise row.error(
+                f"'{key}' is {value!r:.60}, whose comma may be a decimal point or not; write 1.5, 1500 or [1, 5]"
+            )
+        words = text[1:-1].split(",") if text[:1] + text[-1:] == "[]" else [text]
+        values = [float(word) if _NUMBER.fullmatch(word) else _WORDS.get(word) for word in map(str.strip, words)]
     if not values or not all(isinstance(each, int | float) and math.isfinite(each) for each in values):
         raise row.error(f"'{key}' must be a finite number or a list of them, but it is {value!r:.60}")
     return [float(each) for each in values]
@@ -39,7 +70,7 @@ def pair_up(records: Iterable[Record], by_label: bool) -> Iterator[Record]:
     """
     remaining = iter(records)
     for first in remaining:
-        if first.rejected is not None:
+        if first.rejected is not None or (first.unusable and first.layout != "text"):
             yield first
             continue
         second = next(remaining, None) if first.layout == "text" else None
@@ -51,6 +82,11 @@ def pair_up(records: Iterable[Record], by_label: bool) -> Iterator[Record]:
                     if first.layout == "text"
                     else f"; this row is {first.layout}. For regression, give each row a 'label'"
                 )
+            )
+        if not by_label and first.row.fields.keys() - {"text", "label"}:
+            first.row.note(
+                "that are two text rows each, the first taken as chosen (to learn a field instead, name it with "
+                "'model.data.columns={label:NAME}')"
             )
         strength = numbers(first.row, "label")[0] if by_label else -1.0
         chosen, rejected = (str(each.prompt) for each in ((first, second) if strength < 0 else (second, first)))

@@ -1,7 +1,7 @@
 """A row, whatever its layout, as a prompt and what follows it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,9 @@ from nemo_aligner.errors import InputError
 
 Messages = list[dict[str, Any]]
 Answer = str | Messages
+Tools = list[dict[str, Any]]
+
+EMPTY_PROMPT, EMPTY_ANSWER, NO_TEXT = "with an empty prompt", "with an empty answer", "with no text to use"
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,12 @@ class Row:
     where: str
     cells: bool = False
     """From a CSV or TSV file, in which every value is text and a missing one is empty."""
+    notes: list[str] = field(default_factory=list, compare=False)
+
+    def note(self, remark: str) -> None:
+        """For a row that is used, but maybe not as its author meant. Such rows are counted, as "kept 3 `remark`"."""
+        if remark not in self.notes:
+            self.notes.append(remark)
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{self.where}: {problem}")
@@ -74,6 +83,10 @@ class Record:
     """The prompt is a user's message, even though it is a string."""
     tokenized: tuple[Tokenized, ...] = ()
     """The sequences of a row that holds ids in place of text."""
+    tools: Tools | None = None
+    """What the assistant may call."""
+    unusable: str | None = None
+    """Why no algorithm trains on it."""
 
     def require_text(self) -> None:
         if self.tokenized:
@@ -82,3 +95,13 @@ class Record:
 
 def as_messages(text: Answer | None, role: str) -> Messages:
     return [{"role": role, "content": text}] if isinstance(text, str) else list(text or [])
+
+
+def is_trained(message: Mapping[str, Any]) -> bool:
+    return message["role"] == "assistant" and message.get("weight", 1) != 0
+
+
+def is_blank(answer: Answer | None) -> bool:
+    """Whether it has no turn to train, or one that neither says nor calls anything."""
+    turns = list(filter(is_trained, as_messages(answer, "assistant")))
+    return not turns or not all(turn["content"].strip() or "tool_calls" in turn for turn in turns)

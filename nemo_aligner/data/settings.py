@@ -50,6 +50,9 @@ class DataSettings(TextSettings):
     """The cache of tokenised files. Unset: `nemo_aligner/data` under `$XDG_CACHE_HOME`, or else under `~/.cache`."""
     packed_mask_marks: Literal["auto", "targets", "inputs"] = "auto"
     """A packed SFT file's `loss_mask` marks the trained tokens, or those before them. `auto` looks at its ends."""
+    columns: dict[str, str | None] = {}  # noqa: RUF012
+    """Our names for the files' fields, as in `{text:Review,label:Sentiment}`. A dotted path such as
+    `instances.0.output` reaches a nested value, and `null` leaves one of our fields unread."""
     prompt_template: str = "{input} {output}"
     """Joins the fields of NeMo's SFT rows. The label's placeholder comes last."""
     label_key: str = "output"

@@ -45,7 +45,7 @@ def _lines(settings: TopKSettings, rows: list[Row], world: World) -> Iterator[Li
     known = min(len(tokenizer), teacher.source.spec.vocab_size)  # a student may pad its embedding differently
     if settings.top_k > known:
         raise InputError(f"top_k={settings.top_k} exceeds the model's {known} tokens")
-    indices = {id(row): index for index, row in enumerate(rows)}
+    indices = {row.where: index for index, row in enumerate(rows)}
     wanted = rows[settings.start_from_idx : None if settings.end_at_idx is None else settings.end_at_idx + 1]
     if not wanted:
         raise InputError(f"start_from_idx and end_at_idx select none of the {len(rows)} rows, which count from 0")
@@ -63,7 +63,7 @@ def _lines(settings: TopKSettings, rows: list[Row], world: World) -> Iterator[Li
                 "topk_logits": (logprobs - logprobs[:, :1]).round(decimals=6).tolist(),
                 "topk_token_ids": ids.tolist(),
                 "log_sum_exp_logits": (-logprobs[:, 0]).round(decimals=6).tolist(),
-                "index": indices.get(id(record.row)),
+                "index": indices.get(record.row.where),
                 "vocabulary": vocabulary,
                 **teacher.encoder.chat_format(record),
             }

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
@@ -23,8 +23,6 @@ def _text(answer: Answer | None) -> str:
 
 def _reference(record: Record, own_answer: bool) -> str | None:
     fields = record.row.fields
-    nested = fields.get("reward_model")  # verl's place for it
-    fields = {**nested, **fields} if isinstance(nested, Mapping) else fields
     present = [fields[key] for key in _COLUMNS if key in fields]
     if present:
         texts = (

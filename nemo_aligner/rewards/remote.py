@@ -129,4 +129,5 @@ def _as_row(response: Response) -> str:
         return json.dumps({**chat_fields(prompt), "type": prompt.type, **answer})
     if isinstance(prompt, str) and not answer:
         return json.dumps({"text": prompt})
-    return json.dumps({"prompt": as_messages(prompt or None, "user") if record.instruction else prompt, **answer})
+    asked = as_messages(prompt or None, "user") if record.instruction else prompt
+    return json.dumps({"prompt": asked, **answer, **({"tools": json.dumps(record.tools)} if record.tools else {})})

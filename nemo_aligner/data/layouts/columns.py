@@ -1,0 +1,87 @@
+"""Giving a row's fields our names: by `model.data.columns`, and whatever their letter case."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from nemo_aligner.data.layouts.names import OTHERS, TEXTS
+from nemo_aligner.data.layouts.values import folded, structure
+from nemo_aligner.data.records import Row
+
+_ABSENT = object()
+
+
+class Columns:
+    def __init__(self, mapping: Mapping[str, str | None], more_names: Iterable[str]) -> None:
+        self._known = {folded(name): name for name in (*TEXTS, *OTHERS, *more_names)}
+        self._mapping = {self._ours(name): path for name, path in mapping.items()}
+        self._paths = {name: path for name, path in self._mapping.items() if path is not None}
+        self._describes_text = any(name in TEXTS or name == "messages" for name in self._paths)
+
+    def rename(self, row: Row) -> tuple[Row, set[str]]:
+        """The row under our names, and those of them that the mapping filled."""
+        mapped = self._mapped(row)
+        # A column that was given another meaning loses its own. Any other stays, for reward functions.
+        replaced = {*mapped, *(self._known.get(folded(self._paths[name])) for name in mapped)}
+        fields: dict[str, Any] = {}
+        for key, value in row.fields.items():
+            name = self._ours(key)
+            if name in replaced or (name in self._mapping and name not in self._paths):
+                continue
+            if fields.get(name) is None:
+                fields[name] = value
+            elif value is not None and value != fields[name]:
+                spellings = " and ".join(repr(each) for each in row.fields if self._ours(each) == name)
+                raise row.error(f"{spellings} could each be {name!r}; choose with model.data.columns={{{name}:NAME}}")
+        fields |= mapped
+        if row.cells:
+            fields |= {name: None for name in OTHERS if name in fields and not str(fields[name]).strip()}
+        if "reward_model" in fields and fields.get("ground_truth") is None:  # verl's place for it
+            truth = _follow(row, fields["reward_model"], "ground_truth")
+            fields |= {} if truth is _ABSENT or truth is None else {"ground_truth": truth}
+        return replace(row, fields=fields), set(mapped)
+
+    def _ours(self, key: Any) -> str:
+        return self._known.get(folded(key)) or str(key).strip()
+
+    def _mapped(self, row: Row) -> dict[str, Any]:
+        """One mapping serves all of a run's files, so a row that it does not describe is left as it is."""
+        found = {name: _follow(row, row.fields, path) for name, path in self._paths.items()}
+        mapped = {name: value for name, value in found.items() if value is not _ABSENT}
+        if len(mapped) == len(found):
+            return mapped
+        own = set(map(self._ours, row.fields))
+        missing = [name for name in found if name not in mapped and name not in own]
+        if missing and (mapped or not self._describes_text):
+            raise row.error(
+                f"model.data.columns takes {missing[0]!r} from {self._paths[missing[0]]!r}, which the row lacks. Its "
+                f"fields are {list(row.fields)}; write each entry as OUR_NAME:THE_FILES_NAME"
+            )
+        lacking = ", ".join(repr(path) for name, path in self._paths.items() if name not in mapped)
+        row.note(f"without {lacking} of model.data.columns, and read by their own fields")
+        return mapped
+
+
+def _follow(row: Row, value: Any, path: str) -> Any:
+    """A key may hold dots itself, so the longest that fits is taken at each level."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        value = structure(row, value, f"the field that holds {path!r}")
+    if value is None:
+        return None
+    steps = path.split(".")
+    for count in range(len(steps), 0, -1):
+        if (child := _child(row, value, ".".join(steps[:count]))) is not _ABSENT:
+            return child if count == len(steps) else _follow(row, child, ".".join(steps[count:]))
+    return _ABSENT
+
+
+def _child(row: Row, value: Any, name: str) -> Any:
+    if isinstance(value, list | tuple):
+        fits = name.removeprefix("-").isdecimal() and -len(value) <= int(name) < len(value)
+        return value[int(name)] if fits else _ABSENT
+    if not isinstance(value, Mapping):
+        return _ABSENT
+    keys = [name] if name in value else [key for key in value if folded(key) == folded(name)]
+    if len(keys) > 1:
+        raise row.error(f"{name!r} in model.data.columns could be any of {keys}; spell it exactly")
+    return value[keys[0]] if keys else _ABSENT

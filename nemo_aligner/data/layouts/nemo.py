@@ -1,0 +1,106 @@
+"""NeMo-Aligner's own text layouts: its dialogues, SteerLM 2.0's rows, and fields joined by a template."""
+
+import re
+
+from nemo_aligner.data.attributes import RESPONSE_SCORES
+from nemo_aligner.data.layouts.messages import ROLES
+from nemo_aligner.data.layouts.values import entries, field, folded, objects, string
+from nemo_aligner.data.records import EMPTY_PROMPT, NemoChat, Record, Row, Turn
+from nemo_aligner.data.settings import DataSettings
+from nemo_aligner.errors import InputError
+
+_PLACEHOLDER = re.compile(r"\{(\w+)\}")
+
+
+def _items(row: Row, key: str) -> list[dict[str, object]]:
+    return [entries(row, item, f"a turn of '{key}'") for item in objects(row, row.fields[key], f"'{key}'")]
+
+
+def _speaker(name: str, mask: str = "User") -> str:
+    return next((usual for usual in ("User", "Assistant", mask) if folded(usual) == folded(name)), name.strip())
+
+
+def _turns(row: Row, key: str, mask: str = "User") -> tuple[Turn, ...]:
+    return tuple(
+        Turn(
+            _speaker(string(row, turn.get("from"), f"'from' of turn {number}"), mask),
+            string(row, turn.get("value"), f"'value' of turn {number}"),
+            string(row, turn["label"], f"'label' of turn {number}") if "label" in turn else None,
+        )
+        for number, turn in enumerate(_items(row, key), 1)
+    )
+
+
+def _record(row: Row, layout: str, found: NemoChat) -> Record:
+    is_asked = any(turn.text.strip() for turn in found.turns if turn.speaker == found.mask)
+    return Record(row, layout, found, whole=True, unusable=None if is_asked else EMPTY_PROMPT)
+
+
+def is_chat(row: Row, key: str) -> bool:
+    """Whether `conversations` is NeMo's and not ShareGPT's, which has the same keys."""
+    turns = _items(row, key) if key == "conversations" else []
+    speakers = {str(turn["from"]).strip() for turn in turns if "from" in turn}
+    if not speakers or row.fields.get("mask") is not None:
+        return bool(speakers)
+    roles = set(map(folded, speakers))
+    if roles <= {"user", "assistant"}:
+        return "User" in speakers or row.fields.get("type") is not None or any("label" in turn for turn in turns)
+    return "human" not in roles and not roles <= ROLES.keys()
+
+
+def chat(row: Row) -> Record:
+    mask, kind = _speaker(field(row, "mask", "User")), field(row, "type", "").strip().upper()
+    found = NemoChat(field(row, "system", ""), mask, kind or None, _turns(row, "conversations", mask))
+    if found.type not in (None, "VALUE_TO_TEXT", "TEXT_TO_VALUE"):
+        raise row.error(f"'type' is {found.type!r:.60}; use VALUE_TO_TEXT or TEXT_TO_VALUE, or leave it out")
+    if all(turn.speaker != mask for turn in found.turns):
+        raise row.error(f"no turn is from {mask!r:.60}; set 'mask' to the speaker whose turns are not trained")
+    return _record(row, "NeMo chat", found)
+
+
+def labelled_prompt(row: Row) -> Record:
+    """A SteerLM 2.0 row, as a dialogue whose last answer has its label but no text yet."""
+    turns = _turns(row, "prompt_turns")
+    answers = _turns(row, "responses") if row.fields.get("responses") else ()
+    speakers = {turn.speaker for turn in answers} or {"Assistant"}
+    if len(turns) % 2 == 0 or len(speakers) > 1 or turns[-1].speaker in speakers:
+        raise row.error("'prompt_turns' must be an odd number of turns, and one other speaker must give all responses")
+    answer = Turn(speakers.pop(), "", field(row, "label"))
+    found = NemoChat(field(row, "system", ""), turns[-1].speaker, "VALUE_TO_TEXT", (*turns, answer))
+    return _record(row, "SteerLM 2.0", found)
+
+
+def responses(row: Row) -> list[tuple[str, Row]]:
+    """The text of each response in a SteerLM 2.0 row, and its scores."""
+    if row.fields.get("responses") is None:
+        raise row.error("the row has no 'responses'; write SteerLM 2.0 rows with `nemo-aligner steerlm sample`")
+    items = enumerate(zip(_turns(row, "responses"), _items(row, "responses"), strict=True), 1)
+    return [
+        (turn.text, Row({key: fields.get(folded(key)) for key in RESPONSE_SCORES}, f"{row.where}, response {number}"))
+        for number, (turn, fields) in items
+    ]
+
+
+class PromptTemplate:
+    """`model.data.prompt_template`."""
+
+    def __init__(self, settings: DataSettings) -> None:
+        template, self.label = settings.prompt_template.replace("\\n", "\n"), settings.label_key
+        self._context = template.removesuffix(f"{{{self.label}}}")
+        if self._context == template:
+            raise InputError(f"model.data.prompt_template must end with the label's placeholder, {{{self.label}}}")
+        self.inputs = set(_PLACEHOLDER.findall(self._context))
+        self.is_users_own = template != DataSettings.model_fields["prompt_template"].default
+
+    def fits(self, row: Row) -> bool:
+        return all(row.fields.get(name) is not None for name in self.inputs or [self.label])
+
+    def read(self, row: Row) -> Record:
+        # The space before the label goes with the label, since a word's token includes the space before it.
+        context = self._context.removesuffix(" ")
+        prompt = _PLACEHOLDER.sub(lambda match: field(row, match[1]).strip(" "), context)
+        unusable = EMPTY_PROMPT if self.inputs and not any(field(row, key).strip() for key in self.inputs) else None
+        if row.fields.get(self.label) is None:
+            return Record(row, "NeMo input", prompt, unusable=unusable)
+        answer = self._context[len(context) :] + field(row, self.label).strip(" ")
+        return Record(row, "NeMo input/output", prompt, answer, unusable=unusable)

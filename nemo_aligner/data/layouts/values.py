@@ -1,0 +1,64 @@
+"""A field's value as the text, list or object that a layout needs there."""
+
+import ast
+import json
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from nemo_aligner.data.records import Row
+
+
+def folded(name: object) -> str:
+    return str(name).strip().casefold()
+
+
+def first_of(fields: Mapping[str, Any], keys: Iterable[str]) -> str | None:
+    """A null counts as absent, since a table gives every row every column."""
+    return next((key for key in keys if fields.get(key) is not None), None)
+
+
+def string(row: Row, value: Any, what: str) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int | float) or value != value:  # pandas' NaN
+        raise row.error(f"{what} must be text, but it is {'missing or null' if value is None else repr(value)[:60]}")
+    try:
+        return str(value).encode().decode()
+    except UnicodeEncodeError:
+        raise row.error(f"{what} holds half of a surrogate pair, which is not text; repair or remove it") from None
+
+
+def field(row: Row, key: str, default: str | None = None) -> str:
+    value = row.fields.get(key)
+    return string(row, default if value is None else value, f"'{key}'")
+
+
+def structure(row: Row, value: Any, what: str) -> Any:
+    """A list or object may be written out as text: as JSON, or as pandas writes one into a cell."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError) as error:
+        problem = error
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return json.loads(json.dumps(ast.literal_eval(value.strip())))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        raise row.error(f"{what} must be a list or an object, but is text that is not valid JSON ({problem})") from None
+
+
+def objects(row: Row, value: Any, what: str) -> list[Mapping[str, Any]]:
+    value = structure(row, value, what)
+    items = [value] if isinstance(value, Mapping) else value
+    if not isinstance(items, list | tuple) or not all(isinstance(item, Mapping) for item in items):
+        raise row.error(f"{what} must be a list of objects, but it is {value!r:.60}")
+    return list(items)
+
+
+def entries(row: Row, item: Mapping[str, Any], what: str) -> dict[str, Any]:
+    """Those that are not null, under their folded keys."""
+    found: dict[str, Any] = {}
+    for key, value in item.items():
+        if value is not None and (kept := found.setdefault(folded(key), value)) is not value and kept != value:
+            raise row.error(f"{what} spells the key {folded(key)!r} in two ways, with different values; keep one")
+    return found

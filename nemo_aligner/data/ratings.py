@@ -1,0 +1,48 @@
+"""Rows that rate an answer in fields of their own, as HelpSteer's do."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from nemo_aligner.data.attributes import ATTRIBUTES
+from nemo_aligner.data.pairs import numbers
+from nemo_aligner.data.records import Record, is_blank
+
+OVERALL = "helpfulness"
+
+
+def is_rated(record: Record) -> bool:
+    fields, is_one_answer = record.row.fields, record.answer is not None and record.rejected is None
+    return is_one_answer and OVERALL in fields and fields.get("label") is None
+
+
+def rated_attributes(record: Record) -> list[str]:
+    return [name for name in ATTRIBUTES if name in record.row.fields]
+
+
+def ratings(record: Record, names: Sequence[str]) -> list[float | None]:
+    return [None if record.row.fields.get(name) is None else numbers(record.row, name)[0] for name in names]
+
+
+def pair_ratings(records: Iterable[Record]) -> Iterator[Record]:
+    """Of adjacent rated answers to one prompt, the most helpful against the least. Other records pass through."""
+    for prompt, group in groupby(records, lambda record: [record.prompt] if is_rated(record) else None):
+        if prompt is None:
+            yield from group
+        else:
+            yield _best_and_worst(list(group))
+
+
+def _best_and_worst(group: list[Record]) -> Record:
+    layout = f"{group[0].layout} (paired by {OVERALL})"
+    scored = [
+        (score, record)
+        for record in group
+        if (score := ratings(record, [OVERALL])[0]) is not None and not is_blank(record.answer)
+    ]
+    if len({score for score, _ in scored}) < 2:
+        reason = f"without adjacent answers that differ in {OVERALL}"
+        return replace(group[0], layout=layout, unusable=group[0].unusable or reason)
+    (high, best), (low, worst) = (pick(scored, key=lambda each: each[0]) for pick in (max, min))
+    fields = {**best.row.fields, "chosen_reward": high, "rejected_reward": low, "margin": high - low}
+    return replace(best, row=replace(best.row, fields=fields), layout=layout, rejected=worst.answer, whole=False)
