@@ -35,12 +35,15 @@ class CHORD(GRPO[CHORDSettings]):
 
     def __init__(self, settings: CHORDSettings, world: World, given: Given) -> None:
         chord, data = settings.model.chord, settings.model.data
-        if not (chord.expert_file or given.expert is not None):
+        has_expert = chord.expert_file or given.expert is not None
+        if not (has_expert or given.inspector):
             raise InputError("no expert data was given; pass --expert with a file that `nemo-aligner sft` would take")
         has_schedule = chord.mu_warmup_steps or chord.mu_decay_steps
         if not has_schedule and chord.mu_peak not in (chord.mu_valley, MixingSettings().mu_peak):
             log.warning("without mu_warmup_steps or mu_decay_steps, mu is mu_valley=%g throughout", chord.mu_valley)
         super().__init__(settings, world, given)
+        if not has_expert:
+            return
         splits = Splits(*_expert_data(settings, given), "expert", self.splits.preparer)
         rows = splits.prepare(self.answers.samples)["expert"]
         self.expert = Cycle("expert", rows, settings.model.seed if data.shuffle else None)

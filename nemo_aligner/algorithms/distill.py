@@ -54,6 +54,8 @@ class Distillation(OfflineAlgorithm[DistillSettings]):
         self.cross = settings.model.knowledge_distillation.cross_tokenizer
         self.vocabulary, self.top_k = vocabulary_hash(self.encoder.tokenizer), settings.model.data.top_k
         name = settings.teacher.restore_from_path
+        if given.inspector and not name and not next(iter(self.splits.records["train"])).tokenized:
+            name = settings.pretrained_checkpoint.required()  # as with any teacher that has the student's tokenizer
         self.teacher_source = self._open_teacher(name) if name else None
         self.datasets = self.splits.prepare(self._lessons if name else self._stored)
         assert self.top_k

@@ -15,7 +15,7 @@ from nemo_aligner.algorithms.online_cast import with_rollouts
 from nemo_aligner.algorithms.online_settings import OnlineSettings
 from nemo_aligner.algorithms.updates import in_batches, mean_of
 from nemo_aligner.batch.outputs import Needs
-from nemo_aligner.batch.sample import Sample
+from nemo_aligner.batch.sample import Sample, ints
 from nemo_aligner.data.encoder import Context
 from nemo_aligner.data.records import Record
 from nemo_aligner.data.tokens import decode
@@ -25,6 +25,7 @@ from nemo_aligner.losses.base import Loss, Metrics
 from nemo_aligner.remote.endpoint import Endpoint
 from nemo_aligner.rewards.base import Response, Reward, Standardization, TrainerState
 from nemo_aligner.rewards.combined import Rewards
+from nemo_aligner.rewards.function import FunctionReward
 from nemo_aligner.rewards.model import ModelReward
 from nemo_aligner.rewards.remote import RemoteReward
 from nemo_aligner.rewards.resolve import open_rewards
@@ -103,6 +104,8 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
             return RemoteReward(self.server(address, "reward", key), weights, self.encoder)
 
         sources = [url] if url else self.given.rewards
+        if self.given.inspector and not self.has_reward:
+            return Rewards([FunctionReward(lambda: None, settings.reward.timeout)], None)
         return open_rewards(sources, settings.reward, self.standardization, attribute_weights, served)
 
     @classmethod
@@ -112,6 +115,9 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
     def _prompt(self, record: Record) -> Prompt:
         context = self.encoder.prompt(record)
         return Prompt(record, replace(context, ids=self._lengths.fit(record, context.ids, keep_end=True).tolist()))
+
+    def samples_of(self, item: Any) -> Sequence[Sample]:
+        return [Sample(tokens=ints(item.context.ids), sources=ints([]))] if isinstance(item, Prompt) else item
 
     @property
     def batch_size(self) -> int:

@@ -51,7 +51,7 @@ class PPO(OnlineAlgorithm[PPOSettings]):
         self.critic_server = self.server(url, "critic", "remote_critic_rm.critic") if url else None
         if self.critic_server and (idle := settings.critic_training_keys()):
             log.warning("the critic is on a server, so give these to it as model.*: %s", ", ".join(idle))
-        if not self.critic_server:
+        if not (self.critic_server or given.inspector):
             source, self.value_scale = self._choose_critic()
             self.critic_source = adapt(source, critic.peft, settings.model.seed, "critic")
             critic.check(self.critic_source.spec, world.group.size, "critic")

@@ -1,6 +1,7 @@
 """The one place where records become tokens, so that training, scoring and generation see the same prompt."""
 
 import hashlib
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -34,6 +35,17 @@ class Context:
 
     def also_ending_on(self, end_strings: Sequence[str]) -> "Context":
         return replace(self, end_strings=tuple(dict.fromkeys([*self.end_strings, *end_strings])))
+
+
+def _note_if_run_on(record: Record) -> None:
+    """Prose that was meant to be a turn of its own."""
+    prompt, answer = record.prompt, record.answer
+    is_prose = isinstance(prompt, str) and isinstance(answer, str) and " " in prompt
+    if is_prose and re.fullmatch(r"[\w.?!]\w", str(prompt)[-1:] + str(answer)[:1], re.ASCII):
+        record.row.note(
+            "whose raw prompt runs into the answer without a space (for a chat model, set "
+            "model.data.apply_chat_template=true)"
+        )
 
 
 class Encoder:
@@ -193,6 +205,7 @@ class Encoder:
                 flaw = template.flaw(messages, spans) if spans else None
             self._warn_of_template(record.row, flaw, "one made for training")
             return encode_spans(self.tokenizer, spans)
+        _note_if_run_on(record)
         return self._raw_spans([Span(str(record.prompt)), Span(str(answer), trained=True)], add_eos)
 
     def scored(self, record: Record, answer: Answer | None) -> list[int]:
@@ -209,6 +222,7 @@ class Encoder:
         if not is_whole_text and (messages := self.dialogue(record, answer)):
             with self._templating(record, messages) as template:
                 return encode(self.tokenizer, template.render(messages))
+        _note_if_run_on(record)
         return self._raw_spans([Span(f"{record.prompt or ''}{answer or ''}")], self.settings.append_eod)[0]
 
     def response(self, context: Context, ids: Sequence[int]) -> str:

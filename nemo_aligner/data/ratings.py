@@ -34,7 +34,7 @@ def pair_ratings(records: Iterable[Record]) -> Iterator[Record]:
 
 
 def _best_and_worst(group: list[Record]) -> Record:
-    layout = f"{group[0].layout} (paired by {OVERALL})"
+    layout = f"{group[0].layout} (one row a prompt, paired by {OVERALL})"
     scored = [
         (score, record)
         for record in group
