@@ -70,7 +70,13 @@ def _run(options: argparse.Namespace) -> None:
     if command.tool:
         tool(command.tool).run(overrides)
         return
-    trainer = getattr(nemo_aligner, str(command.trainer))(overrides=overrides)
+    trainer_class = getattr(nemo_aligner, str(command.trainer))
+    if "inspected_rows" in options:
+        from nemo_aligner.training.inspection.command import inspect
+
+        inspect(trainer_class.algorithm, overrides, options.inspected_rows, options.json)
+        return
+    trainer = trainer_class(overrides=overrides)
     if options.dry_run:
         if is_first_process():
             print(trainer.dry_run(), flush=True)

@@ -102,20 +102,40 @@ class _InOrder(argparse.Action):
         namespace.changes = [*namespace.changes, (flag, values)]
 
 
+def _add_command(commands: Any, name: str, command: Command) -> argparse.ArgumentParser:
+    sub = commands.add_parser(name, help=command.help, description=command.help, epilog=_EPILOG, allow_abbrev=False)
+    sub.set_defaults(changes=[])
+    for flag in command.flags:
+        sub.add_argument(flag, action=_InOrder, metavar=FLAGS[flag].metavar, help=FLAGS[flag].help)
+    sub.add_argument("--config-path", default=".", metavar="DIR", help="the folder of --config-name")
+    sub.add_argument("--config-name", metavar="NAME", help="a YAML recipe, applied before flags and overrides")
+    sub.add_argument("--override", action=_InOrder, help=argparse.SUPPRESS)
+    return sub
+
+
+def _add_inspect(commands: Any) -> None:
+    """It takes a whole training command, so that one can be checked just as it will be run."""
+    about = "show rows as an algorithm will see them, with their lengths and warnings"
+    inspect = commands.add_parser("inspect", help=about, description=about, allow_abbrev=False)
+    algorithms = inspect.add_subparsers(dest="command", metavar="ALGORITHM", required=True)
+    for name, command in COMMANDS.items():
+        if command.trainer:
+            sub = _add_command(algorithms, name, command._replace(help=f"show the rows of `{name}`"))
+            sub.add_argument(
+                "--rows", dest="inspected_rows", type=int, default=3, metavar="N", help="to show per split"
+            )
+            sub.add_argument("--json", action="store_true", help="print a JSON line per usable training row instead")
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="nemo-aligner", description="Align language models.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, command in COMMANDS.items():
-        sub = commands.add_parser(name, help=command.help, description=command.help, epilog=_EPILOG, allow_abbrev=False)
-        sub.set_defaults(changes=[])
-        for flag in command.flags:
-            sub.add_argument(flag, action=_InOrder, metavar=FLAGS[flag].metavar, help=FLAGS[flag].help)
+        sub = _add_command(commands, name, command)
         if command.trainer:
             sub.add_argument("--dry-run", action="store_true", help="print the layout, steps and memory, and stop")
-        sub.add_argument("--config-path", default=".", metavar="DIR", help="the folder of --config-name")
-        sub.add_argument("--config-name", metavar="NAME", help="a YAML recipe, applied before flags and overrides")
-        sub.add_argument("--override", action=_InOrder, help=argparse.SUPPRESS)
+    _add_inspect(commands)
     about = "convert a model between Hugging Face's form, a .nemo archive and a Megatron checkpoint"
     convert = commands.add_parser("convert", help=about, description=about, allow_abbrev=False)
     convert.add_argument("source", metavar="SOURCE", help="any of the three; CHECKPOINT@MODEL adds what one lacks")
@@ -142,14 +162,16 @@ def parse(arguments: list[str]) -> argparse.Namespace:
             file=sys.stdout if asked else sys.stderr,
         )
         sys.exit(0 if asked else 2)
-    marked = arguments[:1]
+    before, arguments = (arguments[:1], arguments[1:]) if arguments[:1] == ["inspect"] else ([], arguments)
+    marked = [*before, *arguments[:1]]
     for previous, argument in pairwise(arguments):
-        is_value = previous.startswith("--") and "=" not in previous and previous != "--dry-run"
+        is_value = previous.startswith("--") and "=" not in previous and previous not in ("--dry-run", "--json")
         is_override = arguments[0] in COMMANDS and not is_value and not argument.startswith("-")
         marked.append(f"--override={argument}" if is_override else argument)
     parser = build_parser()
     options, unknown = parser.parse_known_args(marked)
     if unknown:
-        advice = f"See `nemo-aligner {options.command} --help`; other settings are written KEY=VALUE"
-        parser.exit(2, f"error: {options.command} does not take {unknown[0]}. {advice}\n")
+        typed = " ".join([*before, options.command])
+        advice = f"See `nemo-aligner {typed} --help`; other settings are written KEY=VALUE"
+        parser.exit(2, f"error: {typed} does not take {unknown[0]}. {advice}\n")
     return options

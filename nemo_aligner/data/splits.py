@@ -3,7 +3,7 @@
 import json
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from nemo_aligner.console import log
@@ -34,16 +34,20 @@ class Preparer:
         identity: Callable[[], Any] = lambda: None,
         state: Callable[[], Any] = lambda: None,
         pulse: Pulse | None = None,
+        watch: Callable[[str, Record, Any], None] | None = None,
     ) -> None:
-        """`identity` is what decides the items, besides the files and the functions. `state` is what they change."""
-        self.state, self.pulse = state, pulse or Pulse()
+        """`identity` is what decides the items, besides the files and the functions. `state` is what they change.
+
+        `watch` sees each usable record with its split and its item, so with it nothing comes from the cache.
+        """
+        self.state, self.pulse, self._watch = state, pulse or Pulse(), watch
         self._identity, self._settings = identity, settings.model_dump_json(exclude=_NOT_IN_ITEMS)
         self._folder, self._earlier = cache_folder(settings.index_mapping_dir), list[str]()
 
     def prepare(self, conversion: Conversion[Item]) -> Dataset[Item]:
         """Collective."""
         with self.pulse.together():
-            prepared = self._prepare(conversion)
+            prepared = _watched(conversion, self._watch) if self._watch else self._prepare(conversion)
         self._earlier += [prepared.dataset.fingerprint, json.dumps(list(map(asdict, prepared.tallies)))]
         for tally in prepared.tallies:
             tally.report()
@@ -86,6 +90,15 @@ class Preparer:
         ]
         functions = conversion.convert, conversion.regroup, conversion.labels
         return key_of(conversion.split, files, self._settings, self._earlier, self._identity(), *functions)
+
+
+def _watched(conversion: Conversion[Item], watch: Callable[[str, Record, Item], None]) -> Prepared[Item]:
+    def convert(record: Record) -> Item:
+        watch(conversion.split, record, item := conversion.convert(record))
+        return item
+
+    with tempfile.TemporaryFile() as file:
+        return replace(conversion, convert=convert).run(file)
 
 
 def _mapped(entry: Entry, conversion: Conversion[Item]) -> Prepared[Item] | None:

@@ -5,12 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 from torch import Tensor
 
+from nemo_aligner.batch.sample import Sample
 from nemo_aligner.config.settings import Settings, leaves
 from nemo_aligner.data.answers import Answers
 from nemo_aligner.data.dataset import Dataset, Item, LengthRule, Rows
@@ -18,6 +19,7 @@ from nemo_aligner.data.encoder import Encoder
 from nemo_aligner.data.identity import attributes, is_ours
 from nemo_aligner.data.order import Position
 from nemo_aligner.data.pulse import Pulse
+from nemo_aligner.data.records import Record
 from nemo_aligner.data.splits import Preparer, Splits
 from nemo_aligner.engine.base import Engine, Training
 from nemo_aligner.engine.create import compute_dtype, create_engine
@@ -53,6 +55,8 @@ class Given:
     """All of them, if any is a function."""
     expert: Rows | None = None
     loss: Callable[..., Any] | None = None
+    inspector: Callable[["Algorithm[Any, Any]", str, Record, Any], None] | None = None
+    """Sees each usable record with its split and item. No run follows, so what only a run needs may be left out."""
 
 
 @dataclass(frozen=True)
@@ -109,7 +113,8 @@ class Algorithm(ABC, Generic[C, Item]):
     def __init__(self, settings: C, world: World, given: Given) -> None:
         self.settings, self.world, self.given = settings, world, given
         self.dtype = compute_dtype(settings.trainer.precision, world.device)
-        preparer = Preparer(settings.model.data, lambda: self, self._state, Pulse(world.gather_unless_signalled))
+        pulse, watch = Pulse(world.gather_unless_signalled), given.inspector and partial(given.inspector, self)
+        preparer = Preparer(settings.model.data, lambda: self, self._state, pulse, watch)
         self.splits = Splits(settings.model.data, given.rows, preparer=preparer)
         files = ModelFiles(settings.pretrained_checkpoint.required())
         self.source = self.open_model(files)
@@ -166,6 +171,10 @@ class Algorithm(ABC, Generic[C, Item]):
     def batch_size(self) -> int:
         """Items in a step."""
         return self.settings.model.global_batch_size
+
+    def samples_of(self, item: Any) -> Sequence[Sample]:
+        """The sequences of one row's item, for `inspect`. Of a pair, the chosen one comes first."""
+        return item
 
     @abstractmethod
     def start(self, batch_sizes: Sequence[int]) -> None:
