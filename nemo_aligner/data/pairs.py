@@ -41,7 +41,10 @@ def lacking(row: Row, *keys: str) -> str:
     """Why a row has none of `keys`, and what to do."""
     if null := next((key for key in keys if key in row.fields), None):
         return f"'{null}' is {'empty' if row.cells else 'null'}"
-    return f"the row has only the fields {list(row.fields)}; name it with 'model.data.columns={{{keys[0]}:NAME}}'"
+    return (
+        f"the row has only the fields {list(row.fields)}; name it with 'model.data.columns={{{keys[0]}:NAME}}', where "
+        "NAME is a field or a path into one, such as answers.0.text"
+    )
 
 
 def numbers(row: Row, key: str) -> list[float]:

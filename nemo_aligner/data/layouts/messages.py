@@ -17,7 +17,12 @@ ROLES = {
 }
 _PASSED_ON = ("name", "tool_call_id", "reasoning_content", "thinking")
 _TEXT_PARTS = ("text", "input_text", "output_text")
-_WRITTEN_OUT = re.compile(r"""\s*\[\s*\{\s*["']\s*(role|from|content|value)\s*["']\s*:""", re.IGNORECASE)
+# In a cell: a list of messages, or one from the assistant. Other JSON there is text that the model is to read or write.
+_WRITTEN_OUT = re.compile(
+    r"""\s*\[\s*\{\s*["']\s*(role|from|content|value)\s*["']\s*:"""
+    r"""|\s*\{\s*["'](role|from)["']\s*:\s*["'](assistant|gpt)["']""",
+    re.IGNORECASE,
+)
 
 
 def messages(row: Row, key: str) -> Messages:

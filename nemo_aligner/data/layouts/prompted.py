@@ -32,11 +32,13 @@ class Keys(NamedTuple):
 def read(row: Row, keys: Keys, templates: bool | str) -> Record:
     """`templates` is `model.data.apply_chat_template`."""
     answer, rejected = (None if key is None else text_or_messages(row, key) for key in keys[1:])
-    record = Record(row, keys.layout, _prompt(row, keys.prompt, templates), answer, rejected)
+    record = Record(row, keys.layout, _prompt(row, keys.prompt), answer, rejected)
     if keys.prompt in DIALOGUES:
         record = _dialogue(record)
     elif not record.prompt and transcripts.is_transcript(answer) and transcripts.is_transcript(rejected):
-        record = _transcripts(record, templates)
+        record = _transcripts(record)
+    if templates is True and keys.prompt not in _INSTRUCTIONS and transcripts.is_transcript(record.prompt):
+        record = _in_turns(record)
     record = _with_shared_turns(record)
     is_chat = any(isinstance(part, list) for part in (record.prompt, record.answer, record.rejected))
     record = replace(record, instruction=is_chat or keys.prompt in _INSTRUCTIONS)
@@ -47,7 +49,7 @@ def read(row: Row, keys: Keys, templates: bool | str) -> Record:
     return replace(record, unusable=EMPTY_PROMPT) if keys.prompt and _is_blank(record) else record
 
 
-def _prompt(row: Row, key: str | None, templates: bool | str) -> Answer:
+def _prompt(row: Row, key: str | None) -> Answer:
     if key is None:
         return ""
     prompt = messages(row, key) if key in DIALOGUES else text_or_messages(row, key)
@@ -57,9 +59,6 @@ def _prompt(row: Row, key: str | None, templates: bool | str) -> Answer:
         return "\n\n".join(
             part for part in (prompt, field(row, "context", ""), field(row, "input", "")) if part.strip()
         )
-    if templates is True and transcripts.is_transcript(prompt):
-        turns = transcripts.as_dialogue(prompt.rstrip().removesuffix("\n\nAssistant:"))
-        return turns if turns and turns[-1]["role"] == "user" else prompt
     return prompt
 
 
@@ -76,15 +75,22 @@ def _dialogue(record: Record) -> Record:
     return replace(record, prompt=turns[:-1])
 
 
-def _transcripts(record: Record, templates: bool | str) -> Record:
+def _transcripts(record: Record) -> Record:
     chosen, rejected = str(record.answer), str(record.rejected)
-    if templates is not False:
-        sides = [transcripts.as_dialogue(text) for text in (chosen, rejected)]
-        if all(side and side[-1]["role"] == "assistant" for side in sides):
-            return replace(record, layout=f"{record.layout} (HH transcripts)", answer=sides[0], rejected=sides[1])
-        record.row.note("whose Human and Assistant do not take turns, and which therefore stay raw text")
     prompt = transcripts.shared_prompt(chosen, rejected)
-    return replace(record, prompt=prompt, answer=chosen[len(prompt) :], rejected=rejected[len(prompt) :])
+    chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
+    if any(map(transcripts.has_turns, (chosen, rejected))):
+        record.row.note("whose transcripts part before their last turn, so that later turns are trained as an answer")
+    return replace(record, layout=f"{record.layout} (HH transcripts)", prompt=prompt, answer=chosen, rejected=rejected)
+
+
+def _in_turns(record: Record) -> Record:
+    """A prompt that is a transcript, as messages."""
+    if (turns := transcripts.as_dialogue(str(record.prompt))) is None:
+        record.row.note("whose Human and Assistant do not take turns, so that the whole prompt is one user message")
+        return record
+    answer, rejected = (each.strip() if isinstance(each, str) else each for each in (record.answer, record.rejected))
+    return replace(record, prompt=turns, answer=answer, rejected=rejected)
 
 
 def _with_shared_turns(record: Record) -> Record:

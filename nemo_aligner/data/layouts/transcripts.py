@@ -12,11 +12,15 @@ def is_transcript(text: object) -> bool:
     return isinstance(text, str) and text.lstrip().startswith("Human:")
 
 
-def as_dialogue(text: str) -> Messages | None:
-    """None unless the speakers take turns. Otherwise a speaker's name may be a part of what the other wrote."""
-    _, *parts = _SPEAKER.split(text)
+def has_turns(text: str) -> bool:
+    return bool(_SPEAKER.search(text))
+
+
+def as_dialogue(prompt: str) -> Messages | None:
+    """None unless the speakers take turns, and the human is last. A speaker's name may be in what the other wrote."""
+    _, *parts = _SPEAKER.split(prompt.rstrip().removesuffix(_ANSWER))
     speakers, roles = parts[::2], {"Human": "user", "Assistant": "assistant"}
-    if any(speaker != ("Human", "Assistant")[index % 2] for index, speaker in enumerate(speakers)):
+    if speakers != ["Human", *["Assistant", "Human"] * (len(speakers) // 2)]:
         return None
     return [{"role": roles[who], "content": said.strip()} for who, said in zip(speakers, parts[1::2], strict=True)]
 
