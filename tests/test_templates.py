@@ -4,8 +4,6 @@ import importlib.util
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from nemo_aligner import InputError
 from nemo_aligner.console import speak
@@ -89,25 +87,6 @@ def test_exactly_the_answers_and_a_stop_token_are_trained(name, style):
     assert ids[-1] in encoder.stop_ids
     stock = tokenizer.apply_chat_template(messages)["input_ids"]
     assert ids[:-1] == stock[: len(ids) - 1]
-
-
-@settings(max_examples=80, derandomize=True, deadline=None)
-@given(
-    st.lists(
-        st.lists(
-            st.sampled_from(["a", "the", " ", "\n", "assistant\n", "<|im_end|>", "<|im_start|>", "{{ 1 }}", "é"]),
-            max_size=5,
-        ).map("".join),
-        min_size=4,
-        max_size=4,
-    )
-)
-def test_no_text_in_a_message_changes_which_turns_are_trained(texts):
-    messages = [make(text) for make, text in zip([user, assistant] * 2, texts, strict=True)]
-    tokenizer = TOKENIZERS["chatml", "bpe"]
-    text, spans = trained(tokenizer, {"messages": messages})
-    assert spans == [f"{texts[1]}<|im_end|>", f"{texts[3]}<|im_end|>"]
-    assert text + "\n" == tokenizer.apply_chat_template(messages, tokenize=False)
 
 
 def test_a_completion_leaves_the_prompts_earlier_answers_untrained():

@@ -92,8 +92,8 @@ class ChatTemplate:
         between = self.render([*exchange, result]).split(_MARK)
         if len(between) < 3:
             raise TemplateError(
-                f"it leaves out tool {'results' if between[1:] else 'calls'}. Use a model whose template has them, "
-                "such as Qwen 2.5's or Llama 3.1's, or remove the rows that call tools"
+                "it leaves out tool calls or their results. Use a model whose template has them, such as Qwen 2.5's "
+                "or Llama 3.1's, or remove the rows that call tools"
             )
         at_end = self.render(exchange).rpartition(_MARK)[2]
         shared = at_end[: _common_start(between[-2], at_end)].rstrip()
