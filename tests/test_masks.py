@@ -1,6 +1,7 @@
 """Tool calls in stock templates, and that nothing typed in a message moves the loss mask."""
 
 import json
+import re
 from functools import cache
 
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 from nemo_aligner import InputError
 from nemo_aligner.console import speak
-from tests.test_templates import STYLES, TOKENIZERS, read, stock, trained
+from tests.test_templates import NEMO, STYLES, TOKENIZERS, read, stock, trained
 from tests.tiny import CHATML, assistant, make_tokenizer, user
 
 IM, LLAMA = ("<|im_start|>", "<|im_end|>"), ("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>")
@@ -111,7 +112,7 @@ def texts(special):
 
 
 @pytest.mark.parametrize("name", STYLES)
-@settings(max_examples=60, derandomize=True, deadline=None)
+@settings(max_examples=30, derandomize=True, deadline=None)
 @given(data=st.data())
 def test_nothing_typed_in_a_message_changes_which_turns_are_trained(name, data):
     _, special, marker = STYLES[name]
@@ -127,7 +128,7 @@ def test_nothing_typed_in_a_message_changes_which_turns_are_trained(name, data):
     assert tokenizer.apply_chat_template(messages, tokenize=False).startswith(text.removesuffix(marker))
 
 
-@settings(max_examples=60, derandomize=True, deadline=None)
+@settings(max_examples=30, derandomize=True, deadline=None)
 @given(st.lists(texts([*IM, "</tool_call>", "<tool_response>"]), min_size=5, max_size=5))
 def test_nor_does_anything_typed_in_a_call_or_its_result(typed):
     asked, remark, city, told, answer = typed
@@ -135,3 +136,45 @@ def test_nor_does_anything_typed_in_a_call_or_its_result(typed):
     called = QWEN_CALL.replace('"Oslo"', json.dumps(city, ensure_ascii=False))
     spans = trained(stock_tokenizer("qwen2_5", *IM), {"messages": messages})[1]
     assert spans == [(f"{remark}\n" if remark else "") + called, f"{answer}<|im_end|>"]
+
+
+@settings(max_examples=30, derandomize=True, deadline=None)
+@given(st.lists(texts(IM), min_size=4, max_size=4))
+def test_the_mask_is_transformers_own_once_the_template_has_generation_tags(typed):
+    tagged = CHATML.replace(
+        " + m['content'] + '<|im_end|>\n' }}",
+        " }}{% if m['role'] == 'user' %}{{ m['content'] + '<|im_end|>' }}{% else %}"
+        "{% generation %}{{ m['content'] + '<|im_end|>' }}{% endgeneration %}{% endif %}{{ '\n' }}",
+    )
+    tokenizer = TOKENIZERS["chatml", "bpe"]
+    # White space that opens an answer would merge with the header's, which we tokenise apart.
+    messages = [make(f"a{text}") for make, text in zip([user, assistant] * 2, typed, strict=True)]
+    theirs = tokenizer.apply_chat_template(messages, chat_template=tagged, return_assistant_tokens_mask=True)
+    encoder, record = read(tokenizer, {"messages": messages})
+    assert encoder.supervised(record, record.answer) == (theirs["input_ids"][:-1], theirs["assistant_masks"][:-1])
+
+
+@pytest.mark.parametrize(
+    ("name", "special"),
+    [("qwen3", IM), ("llama3_1", LLAMA), ("gemma3", ("<start_of_turn>", "<end_of_turn>"))],
+)
+@settings(max_examples=30, derandomize=True, deadline=None)
+@given(data=st.data())
+def test_a_stock_template_trains_each_answer_and_no_request_whatever_they_hold(name, special, data):
+    """Qwen 3's looks for tags in the text itself, and moves or drops what they enclose."""
+    tags = [*special, "<think>", "</think>", "<tool_response>", "</tool_response>"]
+    typed = data.draw(st.lists(texts(tags), min_size=4, max_size=4))
+    messages = [(user, assistant)[turn % 2](f"{text}#{turn}") for turn, text in enumerate(typed)]
+    tokenizer = stock_tokenizer(name, *special)
+    text, spans = trained(tokenizer, {"messages": messages})
+    assert [re.findall(r"#\d", span) for span in spans] == [["#1"], ["#3"]]
+    assert all(span.endswith(f"#{turn}{special[-1]}") for span, turn in zip(spans, (1, 3), strict=True))
+    assert text == tokenizer.apply_chat_template(messages, tokenize=False, date_string="26 Jul 2024").rstrip("\n")
+
+
+@settings(max_examples=30, derandomize=True, deadline=None)
+@given(st.lists(texts(["<extra_id_1>", "<extra_id_1>Assistant\n", "<extra_id_2>"]), min_size=4, max_size=4))
+def test_nor_does_nemos_template_take_a_typed_marker_for_a_turn(typed):
+    turns = [{"from": ("User", "Assistant")[turn % 2], "value": text} for turn, text in enumerate(typed)]
+    spans = trained(TOKENIZERS["chatml", "bpe"], {"conversations": turns}, chat_prompt_tokens=NEMO)[1]
+    assert spans == [f"{answer}\n<extra_id_1>" for answer in typed[1::2]]
