@@ -93,6 +93,8 @@ def test_nemos_chat_in_another_letter_case():
     lower = fields | {"type": "value_to_text"}
     assert read(shouted(fields)).prompt == read(lower).prompt == read(fields).prompt
     assert read({"conversations": turns}).layout == "NeMo chat"
+    for label, shown in (("Humor:2,QUALITY:4", "humor:2,quality:4"), ("Tone:Dry", "Tone:Dry")):
+        assert read({"conversations": [turns[0], turns[1] | {"label": label}]}).prompt.turns[1].label == shown
 
 
 def test_whole_transcripts_are_split_at_their_last_shared_turn():

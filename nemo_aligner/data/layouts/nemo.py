@@ -2,7 +2,7 @@
 
 import re
 
-from nemo_aligner.data.attributes import RESPONSE_SCORES
+from nemo_aligner.data.attributes import RESPONSE_SCORES, parse_label
 from nemo_aligner.data.layouts.messages import ROLES
 from nemo_aligner.data.layouts.values import entries, field, folded, objects, string
 from nemo_aligner.data.records import EMPTY_PROMPT, NemoChat, Record, Row, Turn
@@ -20,12 +20,21 @@ def _speaker(name: str, mask: str = "User") -> str:
     return next((usual for usual in ("User", "Assistant", mask) if folded(usual) == folded(name)), name.strip())
 
 
+def _label(text: str) -> str:
+    """The model reads it, so SteerLM's attributes get their usual letter case. Any other label is the user's own."""
+    try:
+        parse_label(text)
+    except ValueError:
+        return text
+    return text.lower()
+
+
 def _turns(row: Row, key: str, mask: str = "User") -> tuple[Turn, ...]:
     return tuple(
         Turn(
             _speaker(string(row, turn.get("from"), f"'from' of turn {number}"), mask),
             string(row, turn.get("value"), f"'value' of turn {number}"),
-            string(row, turn["label"], f"'label' of turn {number}") if "label" in turn else None,
+            _label(string(row, turn["label"], f"'label' of turn {number}")) if "label" in turn else None,
         )
         for number, turn in enumerate(_items(row, key), 1)
     )
@@ -65,7 +74,7 @@ def labelled_prompt(row: Row) -> Record:
     speakers = {turn.speaker for turn in answers} or {"Assistant"}
     if len(turns) % 2 == 0 or len(speakers) > 1 or turns[-1].speaker in speakers:
         raise row.error("'prompt_turns' must be an odd number of turns, and one other speaker must give all responses")
-    answer = Turn(speakers.pop(), "", field(row, "label"))
+    answer = Turn(speakers.pop(), "", _label(field(row, "label")))
     found = NemoChat(field(row, "system", ""), turns[-1].speaker, "VALUE_TO_TEXT", (*turns, answer))
     return _record(row, "SteerLM 2.0", found)
 
