@@ -73,6 +73,8 @@ def test_sft_leaves_out_answers_that_are_marked_bad(inspect, warnings_):
     assert inspect("sft", rows, "--json") == [[answered("yes")]]
     assert "dropped 1 whose answer is marked as bad" in warnings_[0]
     assert len(inspect("sft", rows, "--json", "model.data.columns={label:null}")) == 2
+    assert len(inspect("sft", [row | {"label": int(row["label"])} for row in rows], "--json")) == 2
+    assert len(warnings_) == 2 and "kept 1 whose label may mean a bad answer" in warnings_[1]
 
 
 @pytest.mark.parametrize("algorithm", runs.TRAINERS)

@@ -3,8 +3,9 @@
 import json
 
 import pytest
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from nemo_aligner import InputError
+from nemo_aligner import InputError, score
 from nemo_aligner.data.layouts import Layouts
 from nemo_aligner.data.pairs import is_good, numbers
 from nemo_aligner.data.ratings import pair_ratings
@@ -13,6 +14,7 @@ from nemo_aligner.data.settings import DataSettings
 from nemo_aligner.rewards.base import Response
 from nemo_aligner.rewards.function import FunctionReward
 from nemo_aligner.rewards.math_answer import MathReward
+from tests import runs
 from tests.tiny import assistant, user
 
 SYSTEM = {"role": "system", "content": "Be brief"}
@@ -207,10 +209,18 @@ def test_a_mark_in_any_spelling():
 
 def test_ratings_pair_a_prompts_best_answer_with_its_worst():
     rated = [("a", "mid", 2), ("a", "best", 4), ("a", " ", 0), ("a", "worst", "1"), ("b", "one", 3), ("b", "two", 3)]
-    records = [read({"prompt": prompt, "response": text, "helpfulness": score}) for prompt, text, score in rated]
+    records = [read({"prompt": prompt, "response": text, "helpfulness": x}) for prompt, text, x in rated]
     pair, tie, other = pair_ratings([*records, read(PAIRED["trl"])])
     assert (pair.answer, pair.rejected, pair.row.fields["margin"], pair.unusable) == ("best", "worst", 3, None)
     assert "differ in helpfulness" in tie.unusable and other.layout == "prompt/chosen/rejected"
+
+
+def test_a_model_that_learns_ratings_pays_for_helpfulness_alone(llama, tmp_path):
+    rows = [{"prompt": "why", "response": " yes", "verbosity": 1, "Helpfulness": 4}]
+    model = runs.train("rm", llama, tmp_path, {"trainer.max_steps": 1}, rows=rows).model
+    ids = AutoTokenizer.from_pretrained(model)("why yes", return_tensors="pt")["input_ids"]
+    helpfulness, _ = AutoModelForSequenceClassification.from_pretrained(model)(ids).logits[0].tolist()
+    assert score(model, rows)[0]["reward"] == pytest.approx(helpfulness, abs=1e-5)
 
 
 @pytest.mark.parametrize("cells", [False, True])

@@ -22,9 +22,9 @@ def _word(value: object) -> str:
 
 
 def is_good(row: Row) -> bool:
-    key = next((key for key in _MARK_KEYS if row.fields.get(key) is not None), None)
-    if key is None:
+    if not (keys := [key for key in _MARK_KEYS if key in row.fields]):
         raise row.error(f"a 'label' of true or false is needed, but {lacking(row, 'label')}")
+    key = next((key for key in keys if row.fields[key] is not None), keys[0])
     if (mark := _MARKS.get(_word(row.fields[key]))) is None:
         raise row.error(
             f"'{key}' is {row.fields[key]!r:.60}, which is neither good (true, chosen) nor bad (false, rejected)"
@@ -33,8 +33,11 @@ def is_good(row: Row) -> bool:
 
 
 def is_marked_bad(row: Row) -> bool:
-    """In so many words. A label such as 0 or `negative` may be a class that the answer is about."""
-    return any(_word(row.fields.get(key)) in ("false", "rejected") for key in _MARK_KEYS)
+    """In so many words. A label such as 0 or `negative` may be a class of the answer, so it is only noted."""
+    marks = {_word(row.fields.get(key)) for key in _MARK_KEYS}
+    if any(_MARKS.get(mark) is False for mark in marks):
+        row.note("whose label may mean a bad answer, and which are trained like the rest; `false` would drop them")
+    return bool(marks & {"false", "rejected"})
 
 
 def lacking(row: Row, *keys: str) -> str:
