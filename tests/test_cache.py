@@ -199,7 +199,7 @@ def test_a_hit_has_the_same_effects_and_messages(gpt2, tmp_path, passes, message
     keys["model.data.index_mapping_dir"] = str(tmp_path / "other")
     assert hit == start() and len(passes) == 4
     assert len(hit[1]) == 2 and hit[2] and "nemo_chat_template" in hit[3]
-    assert "truncated; the first is" in hit[0][0] and "7 of 8 rows" in hit[0][1] and "1 with an empty" in hit[0][2]
+    assert "7 of 8 rows" in hit[0][0] and "1 with an empty" in hit[0][1] and "kept 2 over 80 tokens" in hit[0][2]
 
 
 def test_only_what_can_change_the_items_misses(llama, tmp_path, passes, monkeypatch):
