@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 from nemo_aligner import InputError
 from nemo_aligner.batch.sample import Sample, ints
 from nemo_aligner.config.settings import Settings, fields
-from nemo_aligner.data import conversion, files, identity, json_text, pulse
+from nemo_aligner.data import conversion, identity, pulse
 from nemo_aligner.data.codec import Codec, Unstorable
 from nemo_aligner.data.records import Record, Row, Span
 from nemo_aligner.data.settings import DataSettings
@@ -120,28 +120,6 @@ def test_stored_bytes_cannot_name_other_classes_or_import_a_module(name):
     assert "this" not in sys.modules
     with pytest.raises(Unstorable):
         Codec().decode(b'{"array":["O",[1],0,1]}\0' + bytes(8))
-
-
-@settings(max_examples=150, derandomize=True, deadline=None)
-@given(st.lists(st.text(max_size=30) | st.floats(allow_nan=False) | st.none(), max_size=5), st.booleans(), st.data())
-def test_an_array_reads_alike_in_blocks_of_any_size(tmp_path_factory, texts, escaped, data):
-    rows = [{"text": text} for text in texts]
-    text = json.dumps(rows, indent=data.draw(st.sampled_from([None, 1])), ensure_ascii=escaped)
-    cut = data.draw(st.integers(1, len(text)))
-    path = tmp_path_factory.getbasetemp() / "array.json"
-    with pytest.MonkeyPatch.context() as patch:
-        for module in (files, json_text):
-            patch.setattr(module, "BLOCK", data.draw(st.integers(1, 9)))
-        path.write_bytes(text.encode())
-        assert [row.fields for row in files.read_rows(str(path))] == rows
-        path.write_bytes((broken := text[:cut] + "?" + text[cut:]).encode())
-        try:
-            wanted = json.loads(broken, strict=False)
-        except json.JSONDecodeError as error:
-            with pytest.raises(InputError, match=f"line {error.lineno}: not valid JSON .*column {error.colno}\\)"):
-                list(files.read_rows(str(path)))
-        else:
-            assert [row.fields for row in files.read_rows(str(path))] == wanted
 
 
 @pytest.mark.parametrize("name", runs.TRAINERS)

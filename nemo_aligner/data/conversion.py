@@ -15,10 +15,9 @@ from nemo_aligner.data.blend import Share
 from nemo_aligner.data.codec import Codec, Unstorable
 from nemo_aligner.data.dataset import Dataset, Item, Tally, Unusable, attempt
 from nemo_aligner.data.records import Record
-from nemo_aligner.data.sources import Records, Source
+from nemo_aligner.data.sources import Records, Regroup, Source
 from nemo_aligner.data.store import Store, StoreWriter
 
-Regroup = Callable[[Iterable[Record]], Iterable[Record]]
 _PROGRESS_SECONDS = 30
 
 
@@ -87,9 +86,9 @@ class _Pass(Generic[Item]):
     def run(self) -> Prepared[Item]:
         shares, tallies = [], []
         for source in self.conversion.records.sources:
-            tallies.append(tally := Tally(self.conversion.split, source.name))
+            tallies.append(tally := Tally(self.conversion.split, self.conversion.records.describe(source)))
             with self._counting_messages():
-                for record in self.conversion.regroup(self._read(source)):
+                for record in self._read(source):
                     self._convert(record, tally)
             tally.require_some()
             if source.weight:
@@ -108,11 +107,10 @@ class _Pass(Generic[Item]):
         return _from_summary(summary, values("items"), values("specimens"), is_stored=bool(self.writer))
 
     def _read(self, source: Source) -> Iterator[Record]:
-        for origin, record in self.conversion.records.of(source):
+        for origin, record in self.conversion.records.of(source, self.conversion.regroup, self.conversion.beat):
             self.origin = origin.name
             if self.origin not in self.origins:
                 self.origins[self.origin] = [0, hashlib.sha256()]
-            self.conversion.beat()
             if (shape := _shape(record)) not in self.shapes:
                 self.shapes.add(shape)
                 self._keep("specimens", record)

@@ -1,11 +1,13 @@
 """Where the data is, and how its text becomes tokens."""
 
+import codecs
+import re
 from datetime import date
 from typing import Any, Literal
 
-from pydantic import PositiveInt, field_validator, model_validator
+from pydantic import PositiveFloat, PositiveInt, field_validator
 
-from nemo_aligner.config.settings import Settings
+from nemo_aligner.config.settings import Rate, Settings
 from nemo_aligner.data.blend import weights_and_files
 
 
@@ -38,12 +40,40 @@ class TextSettings(Settings):
     chat_prompt_tokens: ChatTokens = ChatTokens()
 
 
-class DataSettings(TextSettings):
+class FileSettings(Settings):
+    """How bytes become rows."""
+
+    encoding: str = "utf-8"
+    """Of JSON, CSV and TSV files without a byte-order mark, by its name in Python, such as `cp1252`."""
+    table_quotes: bool = True
+    """Quotes enclose a cell in CSV and TSV files. False takes them as text, as in TSV that was joined with tabs."""
+    max_row_mib: PositiveFloat = 64
+    """A file with a larger row is refused."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_an_encoding(cls, name: str) -> str:
+        try:
+            "a".encode(name)
+        except (LookupError, UnicodeError):
+            raise ValueError(f"'{name}' is not a text encoding; try utf-8, utf-16 or cp1252") from None
+        return codecs.lookup(name).name
+
+
+def _shares(splits_string: str) -> list[float]:
+    if not re.fullmatch(r"\d*\.?\d+([,/]\d*\.?\d+){0,2}", text := splits_string.replace(" ", "")):
+        raise ValueError("write the training, validation and test shares, as in '95,5,0'")
+    return [*map(float, re.split("[,/]", text)), 0.0]
+
+
+class DataSettings(TextSettings, FileSettings):
     data_prefix: dict[str, list[str]] = {}  # noqa: RUF012
     """Files by split: `train` (`--train`), `validation` (`--val`) and further sets named `validation*`.
     `[0.3,a.jsonl,0.7,b.jsonl]` blends the training files by weight."""
+    validation_share: Rate = 0
+    """Without `--val`, hold out this share of the training prompts, each with all of its rows, for validation."""
     splits_string: str | None = None
-    """NeMo-Aligner's. It is accepted beside validation files, where it has no effect."""
+    """NeMo-Aligner's training, validation and test shares: `'95,5,0'` is a `validation_share` of 0.05."""
     n_chunks: PositiveInt | dict[str, PositiveInt] | None = None
     """How many files `CHUNK_ID` in a path stands for, in all splits or by split. Unset: as many as there are."""
     index_mapping_dir: str | None = None
@@ -69,13 +99,16 @@ class DataSettings(TextSettings):
     validation_batch_size: PositiveInt | None = None
     """What `limit_val_batches` and `validation_drop_last` count in. Unset: the training batch size."""
 
-    @model_validator(mode="after")
-    def _splits_are_given(self) -> "DataSettings":
-        if self.splits_string and "validation" not in self.data_prefix:
-            raise ValueError(
-                "splits_string is not supported; give the validation rows in a file of their own, with --val"
-            )
-        return self
+    def held_out_share(self) -> float:
+        shares = _shares(self.splits_string or "1")
+        return self.validation_share or shares[1] / sum(shares)
+
+    @field_validator("splits_string")
+    @classmethod
+    def _leaves_training_rows(cls, value: str | None) -> str | None:
+        if value and not _shares(value)[0]:
+            raise ValueError("the first share, of the training rows, must be above 0")
+        return value
 
     @field_validator("data_prefix", mode="before")
     @classmethod

@@ -1,45 +1,20 @@
 """Where a split's records come from. Files are read anew on each pass, so their rows are never all in memory."""
 
-import hashlib
-import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
+from nemo_aligner.console import log
 from nemo_aligner.data.blend import weights_and_files
 from nemo_aligner.data.dataset import Rows
-from nemo_aligner.data.files import chunk_files, given_rows, opened, read_rows
+from nemo_aligner.data.files import chunk_files, locate
+from nemo_aligner.data.held_out import prompt_hash, threshold
 from nemo_aligner.data.layouts import Layouts
-from nemo_aligner.data.records import Record, Row
+from nemo_aligner.data.origins import Origin, file_origin, given_origin
+from nemo_aligner.data.records import Record
 from nemo_aligner.data.settings import DataSettings
 from nemo_aligner.errors import InputError
 
-
-@dataclass(frozen=True)
-class Origin:
-    """A file, or rows that have to be held: those given in Python, and those of a pipe, which is read once."""
-
-    name: str
-    held: Sequence[Row] | None = None
-
-    @classmethod
-    def file(cls, name: str) -> "Origin":
-        return cls(name, None if os.path.isfile(os.path.expanduser(name)) else list(read_rows(name)))
-
-    def rows(self) -> Iterator[Row]:
-        return read_rows(self.name) if self.held is None else iter(self.held)
-
-    def stamp(self) -> tuple[int, ...]:
-        with opened(self.name) as file:
-            status = os.fstat(file.fileno())
-        return status.st_ino, status.st_size, status.st_mtime_ns
-
-    def content_hash(self, beat: Callable[[], None]) -> str:
-        digest = hashlib.sha256()
-        with opened(self.name) as file:
-            while block := file.read(1 << 22):
-                digest.update(block)
-                beat()
-        return digest.hexdigest()
+Regroup = Callable[[Iterable[Record]], Iterable[Record]]
 
 
 @dataclass(frozen=True)
@@ -51,38 +26,112 @@ class Source:
     weight: float | None = None
 
 
+@dataclass(frozen=True)
+class HeldOut:
+    share: float
+    inside: bool
+    """Whether the split is that share, or all the rest."""
+    thresholds: dict[Regroup, int] = field(default_factory=dict)
+    """Found when first needed, which a start from the cache is not, and then used by both sides."""
+
+
+@dataclass(frozen=True)
 class Records:
     """A split's records, which can be gone through any number of times."""
 
-    def __init__(self, settings: DataSettings, split: str, given: Mapping[str, Rows], blends: bool) -> None:
-        self.layouts = Layouts(settings)
-        weights, files = weights_and_files(settings.data_prefix.get(split, []))
+    layouts: Layouts
+    sources: Sequence[Source]
+    held_out: HeldOut | None = None
+
+    @classmethod
+    def open(cls, settings: DataSettings, split: str, given: Mapping[str, Rows], blends: bool) -> "Records":
+        weights, names = weights_and_files(settings.data_prefix.get(split, []))
         chunks = settings.n_chunks.get(split) if isinstance(settings.n_chunks, dict) else settings.n_chunks
 
         def source(patterns: Sequence[str], weight: float | None = None) -> Source:
-            origins = [Origin.file(file) for pattern in patterns for file in chunk_files(pattern, chunks)]
-            return Source(", ".join(patterns), origins, weight)
+            files = [file for each in patterns for name in chunk_files(each, chunks) for file in locate(name, split)]
+            return Source(", ".join(patterns), [file_origin(file, settings) for file in files], weight)
 
+        layouts = Layouts(settings)
         if split in given:
-            name = f"the {split} rows"
-            self.sources = [Source(name, [Origin(name, list(given_rows(given[split], split)))])]
-        elif weights and blends:
-            self.sources = [source([file], weight) for file, weight in zip(files, weights, strict=True)]
-        else:
-            self.sources = [source(files)]
-        self.origins = [origin for each in self.sources for origin in each.origins]
+            origin = given_origin(given[split], split, settings)
+            return cls(layouts, [Source(origin.name, [origin])])
+        if weights and blends:
+            return cls(layouts, [source([name], weight) for name, weight in zip(names, weights, strict=True)])
+        return cls(layouts, [source(names)])
+
+    @property
+    def origins(self) -> list[Origin]:
+        return [origin for source in self.sources for origin in source.origins]
+
+    def divided(self, share: float) -> tuple["Records", "Records"]:
+        """Into the rest and the share, which has no weights."""
+        rest, together = (
+            HeldOut(share, inside=False),
+            Source(", ".join(each.name for each in self.sources), self.origins),
+        )
+        return replace(self, held_out=rest), Records(self.layouts, [together], replace(rest, inside=True))
+
+    def describe(self, source: Source) -> str:
+        if not self.held_out:
+            return source.name
+        return f"{source.name} ({'the' if self.held_out.inside else 'without the'} prompts held out)"
 
     def __iter__(self) -> Iterator[Record]:
-        return (record for source in self.sources for _, record in self.of(source))
+        return self.grouped(iter)
 
-    def of(self, source: Source) -> Iterator[tuple[Origin, Record]]:
-        row = None
-        for origin in source.origins:
-            for row in origin.rows():
-                yield origin, self.layouts.read(row)
-        if row is None:
-            raise InputError(f"there are no rows in {source.name}")
+    def grouped(self, regroup: Regroup) -> Iterator[Record]:
+        """Rows that `regroup` joins fall on one side of a validation share, as they would not if it came after."""
+        return (record for source in self.sources for _, record in self.of(source, regroup))
+
+    def of(
+        self, source: Source, regroup: Regroup = iter, beat: Callable[[], None] = lambda: None
+    ) -> Iterator[tuple[Origin, Record]]:
+        if not (held_out := self.held_out):
+            yield from self._all_of(source, regroup, beat)
+            return
+        if regroup not in held_out.thresholds:
+            hashes = (prompt_hash(record) for each in self.sources for _, record in self._all_of(each, regroup, beat))
+            held_out.thresholds[regroup] = threshold(hashes, held_out.share, source.name)
+        bound, is_empty = held_out.thresholds[regroup], True
+        for origin, record in self._all_of(source, regroup, beat):
+            if (prompt_hash(record) < bound) == held_out.inside:
+                is_empty = False
+                yield origin, record
+        if is_empty:
+            raise InputError(f"all rows of {source.name} are held out; lower model.data.validation_share")
+
+    def _all_of(self, source: Source, regroup: Regroup, beat: Callable[[], None]) -> Iterator[tuple[Origin, Record]]:
+        latest = None
+
+        def read() -> Iterator[Record]:
+            nonlocal latest
+            for origin in source.origins:
+                for row in origin.rows():
+                    latest = origin
+                    beat()
+                    yield self.layouts.read(row)
+                if latest is not origin and len(source.origins) > 1:
+                    log.warning("there are no rows in %s", origin.name)
+            if latest is None:
+                raise InputError(f"there are no rows in {source.name}")
+
+        for record in regroup(read()):
+            assert latest
+            yield latest, record
+
+
+def split_records(settings: DataSettings, given: Mapping[str, Rows], blended: str = "train") -> dict[str, Records]:
+    """Every split that a run uses, with the validation share as `validation`."""
+    splits = sorted({*settings.data_prefix, *given} - {"test"})
+    records = {split: Records.open(settings, split, given, blends=split == blended) for split in splits}
+    if "validation" in records and settings.validation_share:
+        log.warning("validation rows are given, so model.data.validation_share holds out nothing")
+    elif "train" in records and "validation" not in records and (share := settings.held_out_share()):
+        records["train"], records["validation"] = records["train"].divided(share)
+    return dict(sorted(records.items()))
 
 
 def training_records(settings: DataSettings, given: Mapping[str, Rows], split: str = "train") -> Records | None:
-    return Records(settings, split, given, blends=True) if split in given or settings.data_prefix.get(split) else None
+    """All of them, before any validation share is taken."""
+    return Records.open(settings, split, given, True) if split in given or settings.data_prefix.get(split) else None

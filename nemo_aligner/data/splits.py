@@ -9,18 +9,18 @@ from typing import Any
 from nemo_aligner.console import log
 from nemo_aligner.data.cache import Entry, cache_folder
 from nemo_aligner.data.codec import Unstorable
-from nemo_aligner.data.conversion import Conversion, Prepared, Regroup
+from nemo_aligner.data.conversion import Conversion, Prepared
 from nemo_aligner.data.dataset import Dataset, Item, Rows
 from nemo_aligner.data.identity import key_of
 from nemo_aligner.data.pulse import Pulse
 from nemo_aligner.data.records import Record
 from nemo_aligner.data.settings import DataSettings
-from nemo_aligner.data.sources import Records
+from nemo_aligner.data.sources import Regroup, split_records
 from nemo_aligner.errors import InputError
 
 # These choose the rows, their order or their place, and have no say in what a row becomes.
 _NOT_IN_ITEMS = {
-    *("data_prefix", "splits_string", "n_chunks", "index_mapping_dir"),
+    *("data_prefix", "validation_share", "splits_string", "n_chunks", "index_mapping_dir"),
     *("shuffle", "drop_last", "validation_drop_last", "validation_batch_size"),
 }
 
@@ -51,7 +51,7 @@ class Preparer:
 
     def _prepare(self, conversion: Conversion[Item]) -> Prepared[Item]:
         origins = conversion.records.origins
-        if any(origin.held is not None for origin in origins):
+        if not all(origin.is_cached for origin in origins):
             return conversion.run(None)
         stamps = [origin.stamp() for origin in origins]
         try:
@@ -85,7 +85,9 @@ class Preparer:
             for source in conversion.records.sources
         ]
         functions = conversion.convert, conversion.regroup, conversion.labels
-        return key_of(conversion.split, files, self._settings, self._earlier, self._identity(), *functions)
+        held_out = conversion.records.held_out
+        rows = conversion.split, files, held_out and (held_out.share, held_out.inside)
+        return key_of(rows, self._settings, self._earlier, self._identity(), *functions)
 
 
 def _mapped(entry: Entry, conversion: Conversion[Item]) -> Prepared[Item] | None:
@@ -107,10 +109,7 @@ class Splits:
         preparer: Preparer | None = None,
     ) -> None:
         self.preparer = preparer or Preparer(settings)
-        self.records = {
-            split: Records(settings, split, given, blends=split == required)
-            for split in sorted({*settings.data_prefix, *given} - {"test"})
-        }
+        self.records = split_records(settings, given, blended=required)
         if required not in self.records:
             raise InputError("no training data was given; pass --train FILE")
 

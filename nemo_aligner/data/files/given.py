@@ -1,0 +1,46 @@
+"""Rows that a Python caller holds."""
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from nemo_aligner.data.files.limits import as_row
+from nemo_aligner.data.records import Row
+from nemo_aligner.data.settings import FileSettings
+from nemo_aligner.errors import InputError
+
+
+def _is_a(value: object, module: str, kind: str) -> bool:
+    """Without importing the module: a caller who has such a value already has."""
+    return isinstance(value, getattr(sys.modules.get(module), kind, ()))
+
+
+def is_arrow_dataset(values: Any) -> bool:
+    """A `datasets.Dataset` whose rows are its table's, as they are not under `with_transform`."""
+    return _is_a(values, "datasets", "Dataset") and values.format["type"] != "custom"
+
+
+def tables(dataset: Any) -> Iterator[Any]:
+    columns = None if dataset.format["output_all_columns"] else dataset.format["columns"]
+    return dataset.with_format("arrow", columns).iter(batch_size=1000)
+
+
+def each_value(values: Any) -> Iterable[Any]:
+    """Going through a mapping or a data frame would give its keys."""
+    if _is_a(values, "pandas", "DataFrame"):
+        records = values.to_dict("records")
+        return [{key: each.tolist() if hasattr(each, "tolist") else each for key, each in r.items()} for r in records]
+    if isinstance(values, Mapping):
+        raise InputError(
+            f"rows must be a list or a Dataset, not a {type(values).__name__}; pass one of {list(values)!r:.200}, or "
+            "put a single row in a list"
+        )
+    return values
+
+
+def given_rows(values: Iterable[Any], name: str, settings: FileSettings | None = None) -> Iterator[Row]:
+    if is_arrow_dataset(values):
+        from nemo_aligner.data.files.arrow import arrow_rows
+
+        return arrow_rows(tables(values), f"the {name} rows", settings or FileSettings())
+    return (as_row(value, f"the {name} rows, row {number}") for number, value in enumerate(each_value(values), 1))

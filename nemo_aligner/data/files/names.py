@@ -1,0 +1,53 @@
+"""From what a user typed to files: a path, a glob, a folder, or a data set on the Hugging Face hub."""
+
+import glob
+import itertools
+import os
+import re
+from pathlib import Path
+
+from nemo_aligner.data.files.folders import Folder, HubRepository, split_files
+from nemo_aligner.errors import InputError
+
+HUB_PREFIX = "hf://datasets/"
+_CHOICE = re.compile(r"(?P<place>.+?)(:(?P<config>[^:@/]+))?(@(?P<split>[\w.-]+))?")
+_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_EXTENSION = re.compile(r"\.[A-Za-z]\w{0,7}$")
+
+
+def locate(name: str, split: str | None = None) -> list[str]:
+    """A folder or data set is `PLACE[:CONFIG][@SPLIT]`. Without `@SPLIT`, it gives what suits the run's `split`."""
+    path, choice = os.path.expanduser(name), _CHOICE.fullmatch(name)
+    if os.path.isdir(path):
+        return split_files(Folder(name), None, None, split)
+    if os.path.lexists(path) or not choice:
+        return [name]
+    place, config, chosen = choice.group("place", "config", "split")
+    if os.path.isdir(os.path.expanduser(place)):
+        return split_files(Folder(place), config, chosen, split)
+    if place.startswith(HUB_PREFIX) or _is_repository(place):
+        return split_files(HubRepository(place.removeprefix(HUB_PREFIX)), config, chosen, split)
+    if "://" in name:
+        raise InputError(f"{name} is an address; download the file, or name a Hugging Face data set as OWNER/NAME")
+    if not re.search(r"[*?\[]", name):
+        hint = "" if _EXTENSION.search(name) else f". A Hugging Face data set is OWNER/NAME, or {HUB_PREFIX}OWNER/NAME"
+        raise InputError(f"the data file {name} does not exist{hint}")
+    if not (files := sorted(filter(os.path.isfile, set(glob.glob(path, recursive=True))))):
+        raise InputError(f"the data file {name} does not exist, and no file matches it as a pattern")
+    return files
+
+
+def _is_repository(place: str) -> bool:
+    """A mistyped file name is not sent to the hub: it has an extension, or starts with a folder that is here."""
+    return bool(_REPOSITORY.fullmatch(place)) and not (_EXTENSION.search(place) or os.path.exists(place.split("/")[0]))
+
+
+def chunk_files(pattern: str, count: int | None) -> list[str]:
+    """`CHUNK_ID` in a path stands for 0, 1 and so on: `count` files, or as many as there are."""
+    if "CHUNK_ID" not in pattern:
+        return [pattern]
+    names = (pattern.replace("CHUNK_ID", str(number)) for number in itertools.count())
+    found = (
+        itertools.islice(names, count) if count else itertools.takewhile(lambda n: Path(n).expanduser().exists(), names)
+    )
+    return list(found) or [pattern.replace("CHUNK_ID", "0")]
