@@ -25,8 +25,10 @@ class Command(NamedTuple):
 
 FLAGS = {
     "--model": Flag("pretrained_checkpoint.restore_from_path", "NAME_OR_DIR", "a Hugging Face or .nemo model"),
-    "--train": Flag("model.data.data_prefix.train", "FILE", "training rows, as JSON Lines or a JSON array"),
-    "--val": Flag("model.data.data_prefix.validation", "FILE", "validation rows"),
+    "--train": Flag(
+        "model.data.data_prefix.train", "FILE", "JSON, CSV, TSV or Parquet rows: a file, glob, folder or hub data set"
+    ),
+    "--val": Flag("model.data.data_prefix.validation", "FILE", "validation rows; or set model.data.validation_share"),
     "--out": Flag("exp_manager.explicit_log_dir", "DIR", "the run's folder; repeating the command resumes the run"),
     "--devices": Flag("trainer.devices", "N", "local ranks to start, on GPUs or else on the CPU"),
     "--reward": Flag(
@@ -34,7 +36,7 @@ FLAGS = {
     ),
     "--expert": Flag("model.chord.expert_file", "FILE", "SFT rows, with an expert's answers"),
     "--teacher": Flag("teacher.restore_from_path", "NAME_OR_DIR", "the teacher, unless the rows hold its logits"),
-    "--input": Flag("input_path", "FILE", "rows, as JSON Lines or a JSON array"),
+    "--input": Flag("input_path", "FILE", "JSON, CSV, TSV or Parquet rows: a file, glob, folder or hub data set"),
     "--output": Flag("output_path", "FILE", "where the lines go; by default, to standard output"),
     "--attributes": Flag("model.inference.attributes", "LABEL", "SteerLM values, such as helpfulness:4,verbosity:0"),
     "--base": Flag("steerlm2.base_model", "NAME_OR_DIR", "the unconditioned model; by default, --model"),

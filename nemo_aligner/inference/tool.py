@@ -13,9 +13,10 @@ from nemo_aligner.config.load import load_settings
 from nemo_aligner.config.overrides import Override, as_overrides, literal
 from nemo_aligner.config.settings import CommandSettings, Settings
 from nemo_aligner.console import is_first_process, log, speak
-from nemo_aligner.data.files import given_rows, is_cut_off, read_rows
+from nemo_aligner.data.files import given_rows, is_cut_off, locate, read_file, read_rows
+from nemo_aligner.data.files.given import each_value, is_arrow_dataset
 from nemo_aligner.data.records import Row
-from nemo_aligner.data.settings import DataSettings
+from nemo_aligner.data.settings import DataSettings, FileSettings
 from nemo_aligner.engine.settings import LayoutSettings
 from nemo_aligner.errors import InputError
 from nemo_aligner.parallel.launch import launch, world_size
@@ -68,8 +69,11 @@ class Tool:
 
         short_forms = [literal("pretrained_checkpoint.restore_from_path", model), literal("trainer.devices", devices)]
         settings = self._settings([*short_forms, *as_overrides(overrides)])
-        is_file = isinstance(inputs, str | os.PathLike)
-        rows = read_rows(os.fspath(inputs)) if is_file else given_rows(map(as_row, inputs), "input")  # type: ignore[arg-type]
+        if isinstance(inputs, str | os.PathLike):
+            rows = read_rows(os.fspath(inputs), settings.model.data)
+        else:
+            values = inputs if is_arrow_dataset(inputs) else map(as_row, each_value(inputs))
+            rows = given_rows(values, "input", settings.model.data)
         return self._launch(settings, list(rows), list)
 
     def run(self, overrides: Sequence[Override]) -> None:
@@ -77,17 +81,19 @@ class Tool:
         settings = self._settings(overrides)
         if not settings.input_path:
             raise InputError("no input was given; pass --input FILE")
-        rows = list(read_rows(settings.input_path))
+        data, files = settings.model.data, locate(settings.input_path)
+        rows = [row for file in files for row in read_file(file, data)]
         if not settings.output_path:
             self._launch(settings, rows, _print)
             return
         output = Path(settings.output_path).expanduser()
         if output.is_dir():
             raise InputError(f"the output {output} is a folder; name a file")
-        if output.exists() and output.samefile(Path(settings.input_path).expanduser()):
+        if output.exists() and any(output.samefile(Path(file).expanduser()) for file in files):
             raise InputError(f"the output {output} is also the input; name another file")
         if self.remaining and output.exists():
-            rows = self.remaining(settings, rows, list(read_rows(str(output), cut_off_end=True)))
+            written = read_rows(str(output), FileSettings(max_row_mib=data.max_row_mib), cut_off_end=True)
+            rows = self.remaining(settings, rows, list(written))
         self._launch(settings, rows, partial(_write, output, appends=bool(self.remaining)))
 
     def _settings(self, overrides: Sequence[Override]) -> ToolSettings:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from nemo_aligner.config.load import load_settings
 from nemo_aligner.config.overrides import Override, as_overrides, literal
 from nemo_aligner.console import is_first_process, speak
+from nemo_aligner.data.files.given import each_value, is_arrow_dataset
 from nemo_aligner.errors import InputError, Signalled
 from nemo_aligner.parallel.launch import launch, world_size
 from nemo_aligner.parallel.mesh import World
@@ -28,8 +29,11 @@ Data = PathLike | Iterable[PathLike | float] | Iterable[Mapping[str, Any]]
 RewardSource = PathLike | Callable[..., Any]
 
 
-def files_or_rows(data: Data | None) -> tuple[list[Any] | None, list[Any] | None]:
-    items = [data] if isinstance(data, str | os.PathLike) else None if data is None else list(data)
+def files_or_rows(data: Data | None) -> tuple[list[Any] | None, Any]:
+    """A Dataset stays as it is, so that ranks map its files and do not each hold its rows."""
+    if data is None or is_arrow_dataset(data):
+        return None, data
+    items = [data] if isinstance(data, str | os.PathLike) else list(each_value(data))
     is_files = items and all(isinstance(item, str | os.PathLike | int | float) for item in items)
     return (items, None) if is_files else (None, items)
 
@@ -39,7 +43,7 @@ class Trainer:
 
     Args:
         model: A Hugging Face model's folder or hub name.
-        train: A file, several files, a blend as `[0.3, file, 0.7, other]`, or rows.
+        train: What `--train` takes, a list of those, a blend as `[0.3, file, 0.7, other]`, rows, or a `Dataset`.
         val: The same, for validation.
         out: The run's folder. If it holds checkpoints, the run resumes.
         devices: Local ranks to start. Under a launcher, the process joins that job instead.

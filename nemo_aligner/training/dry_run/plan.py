@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from nemo_aligner.data.order import DataOrder
-from nemo_aligner.data.sources import Records, training_records
+from nemo_aligner.data.sources import split_records
 from nemo_aligner.engine.create import compute_dtype
 from nemo_aligner.parallel.launch import world_size
 from nemo_aligner.training.algorithm import Algorithm, Given, length_limit
@@ -79,10 +79,10 @@ def make_plan(algorithm: type[Algorithm[Any, Any]], settings: RunSettings, given
 
     limit, data = length_limit(settings, cast.policy.source.spec), settings.model.data
     rows, longest, notes = None, Longest.allowed(limit), list(cast.notes)
-    for split in data.data_prefix.keys() - {"train", "test"}:
-        survey(Records(data, split, given.rows, blends=False))  # a missing or broken file shows now
-    if records := training_records(data, given.rows):
-        rows, longest = survey(cast.regroup(records))
+    splits = split_records(data, given.rows)
+    surveys = {split: survey(each.grouped(cast.regroup)) for split, each in splits.items()}  # a broken file shows now
+    if "train" in surveys:
+        rows, longest = surveys["train"]
         notes.append(f"Every row is taken to be usable, and text to have {BYTES_PER_TOKEN} bytes a token.")
     else:
         notes.append(f"Without --train, rows are taken to reach the limit of {limit:,} tokens.")
