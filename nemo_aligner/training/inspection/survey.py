@@ -8,6 +8,7 @@ from typing import Any
 
 from nemo_aligner.batch.sample import Sample
 from nemo_aligner.data.encoder import Encoder
+from nemo_aligner.data.held_out import prompt_hash
 from nemo_aligner.data.records import NemoChat, Record, as_messages
 from nemo_aligner.training.algorithm import Algorithm
 from nemo_aligner.training.inspection.sequences import trained_mask
@@ -46,7 +47,7 @@ class Survey:
         if item in split.items:
             yield "with the same tokens as an earlier row"
         split.items.add(item)
-        prompt = hash(_opening(record) or item)
+        prompt = prompt_hash(record)
         if name == "train":
             split.prompts.add(prompt)
         elif name.startswith("validation") and prompt in self.splits["train"].prompts:
@@ -68,10 +69,3 @@ class Survey:
             texts = (each["content"] for each in [*messages, *as_messages(record.rejected, "assistant")])
             if typed := next(filter(None, map(self._special.search, texts)), None):
                 yield f"with {typed[0]} typed in a message, where it becomes that special token"
-
-
-def _opening(record: Record) -> str:
-    """Threads that branch later still share this."""
-    if isinstance(prompt := record.prompt, NemoChat):
-        return next(turn.text for turn in prompt.turns if turn.speaker == prompt.mask).strip()
-    return next((each["content"] for each in as_messages(prompt, "user") if each["role"] == "user"), "").strip()
