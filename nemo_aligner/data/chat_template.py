@@ -87,7 +87,7 @@ class ChatTemplate:
     def call_closing(self) -> str:
         """What the model must write to hand over to a tool. Raises TemplateError if calls would be left out."""
         call = {"id": _CALL_ID, "type": "function", "function": {"name": "f", "arguments": {"a": _MARK}}}
-        exchange = [_ASKED, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        exchange: Messages = [_ASKED, {"role": "assistant", "content": "", "tool_calls": [call]}]
         result = {"role": "tool", "name": "f", "tool_call_id": _CALL_ID, "content": _MARK}
         between = self.render([*exchange, result]).split(_MARK)
         if len(between) < 3:
