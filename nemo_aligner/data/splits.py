@@ -3,24 +3,24 @@
 import json
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from nemo_aligner.console import log
 from nemo_aligner.data.cache import Entry, cache_folder
 from nemo_aligner.data.codec import Unstorable
-from nemo_aligner.data.conversion import Conversion, Prepared, Regroup
+from nemo_aligner.data.conversion import Conversion, Prepared
 from nemo_aligner.data.dataset import Dataset, Item, Rows
 from nemo_aligner.data.identity import key_of
 from nemo_aligner.data.pulse import Pulse
 from nemo_aligner.data.records import Record
 from nemo_aligner.data.settings import DataSettings
-from nemo_aligner.data.sources import Records
+from nemo_aligner.data.sources import Regroup, split_records
 from nemo_aligner.errors import InputError
 
 # These choose the rows, their order or their place, and have no say in what a row becomes.
 _NOT_IN_ITEMS = {
-    *("data_prefix", "splits_string", "n_chunks", "index_mapping_dir"),
+    *("data_prefix", "validation_share", "splits_string", "n_chunks", "index_mapping_dir"),
     *("shuffle", "drop_last", "validation_drop_last", "validation_batch_size"),
 }
 
@@ -34,16 +34,20 @@ class Preparer:
         identity: Callable[[], Any] = lambda: None,
         state: Callable[[], Any] = lambda: None,
         pulse: Pulse | None = None,
+        watch: Callable[[str, Record, Any], None] | None = None,
     ) -> None:
-        """`identity` is what decides the items, besides the files and the functions. `state` is what they change."""
-        self.state, self.pulse = state, pulse or Pulse()
+        """`identity` is what decides the items, besides the files and the functions. `state` is what they change.
+
+        `watch` sees each usable record with its split and its item, so with it nothing comes from the cache.
+        """
+        self.state, self.pulse, self._watch = state, pulse or Pulse(), watch
         self._identity, self._settings = identity, settings.model_dump_json(exclude=_NOT_IN_ITEMS)
         self._folder, self._earlier = cache_folder(settings.index_mapping_dir), list[str]()
 
     def prepare(self, conversion: Conversion[Item]) -> Dataset[Item]:
         """Collective."""
         with self.pulse.together():
-            prepared = self._prepare(conversion)
+            prepared = _watched(conversion, self._watch) if self._watch else self._prepare(conversion)
         self._earlier += [prepared.dataset.fingerprint, json.dumps(list(map(asdict, prepared.tallies)))]
         for tally in prepared.tallies:
             tally.report()
@@ -51,7 +55,7 @@ class Preparer:
 
     def _prepare(self, conversion: Conversion[Item]) -> Prepared[Item]:
         origins = conversion.records.origins
-        if any(origin.held is not None for origin in origins):
+        if not all(origin.is_cached for origin in origins):
             return conversion.run(None)
         stamps = [origin.stamp() for origin in origins]
         try:
@@ -85,7 +89,18 @@ class Preparer:
             for source in conversion.records.sources
         ]
         functions = conversion.convert, conversion.regroup, conversion.labels
-        return key_of(conversion.split, files, self._settings, self._earlier, self._identity(), *functions)
+        held_out = conversion.records.held_out
+        rows = conversion.split, files, held_out and (held_out.share, held_out.inside)
+        return key_of(rows, self._settings, self._earlier, self._identity(), *functions)
+
+
+def _watched(conversion: Conversion[Item], watch: Callable[[str, Record, Item], None]) -> Prepared[Item]:
+    def convert(record: Record) -> Item:
+        watch(conversion.split, record, item := conversion.convert(record))
+        return item
+
+    with tempfile.TemporaryFile() as file:
+        return replace(conversion, convert=convert).run(file)
 
 
 def _mapped(entry: Entry, conversion: Conversion[Item]) -> Prepared[Item] | None:
@@ -107,10 +122,7 @@ class Splits:
         preparer: Preparer | None = None,
     ) -> None:
         self.preparer = preparer or Preparer(settings)
-        self.records = {
-            split: Records(settings, split, given, blends=split == required)
-            for split in sorted({*settings.data_prefix, *given} - {"test"})
-        }
+        self.records = split_records(settings, given, blended=required)
         if required not in self.records:
             raise InputError("no training data was given; pass --train FILE")
 
