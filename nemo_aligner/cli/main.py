@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +25,13 @@ _REPORT_GRACE_SECONDS = 15
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parse(list(sys.argv[1:] if arguments is None else arguments))
+    return exit_status(lambda: _run(options))
+
+
+def exit_status(run: Callable[[], None]) -> int:
     threads = set(threading.enumerate())
     try:
-        _run(options)
+        run()
     except KeyboardInterrupt:
         return _fail("interrupted; nothing was saved after the last checkpoint, if there was one", 130)
     except AlignerError as error:
