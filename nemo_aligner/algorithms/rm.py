@@ -59,6 +59,7 @@ class RMTrainerSettings(TrainerSettings):
 class RMSettings(RunSettings):
     section = "rm"
     base_config = "training_rm"
+    idle_keys = (r"model\.reward_standardization\.\w+",)
 
     trainer: RMTrainerSettings = RMTrainerSettings()
     model: RMModelSettings = RMModelSettings()

@@ -36,6 +36,10 @@ class SFTModelSettings(ModelSettings):
 class SFTSettings(RunSettings):
     section = "sft"
     base_config = "gpt_sft"
+    idle_keys = (
+        r"model\.inference\.sampling_params\.add_BOS",  # it generates from the row's own tokens
+        r"model\.steerlm2\.\w+",
+    )
 
     trainer: SFTTrainerSettings = SFTTrainerSettings()
     model: SFTModelSettings = SFTModelSettings()
@@ -52,6 +56,9 @@ class SFTSettings(RunSettings):
                 f"say whether a higher {keep.monitor} is better: set checkpoint_callback_params.mode to max or min"
             )
         return self
+
+    def unused(self) -> tuple[str, ...]:
+        return () if self.trainer.sft.inference_metrics else ("model.inference",)
 
 
 class SFT(OfflineAlgorithm[SFTSettings]):

@@ -50,6 +50,7 @@ class SPINTrainerSettings(TrainerSettings):
 class SPINSettings(RunSettings):
     section = "spin"
     base_config = "gpt_spin"
+    idle_keys = (r"model\.spin\.sampling_params\.add_BOS",)  # it generates from the row's own tokens
     limit_keys = "trainer.max_steps or trainer.spin.max_iterations"
 
     trainer: SPINTrainerSettings = SPINTrainerSettings()

@@ -6,17 +6,27 @@ from typing import Any
 
 from nemo_aligner.errors import InputError
 
-# Pattern -> our key.
+ROW_KEYS = "m(?:ax|in)_seq_length|prompt_template|label_key|add_(?:bos|eos|sep)|truncation_(?:field|method)"
+"""What a `*_ds` section says about turning rows into tokens."""
+
+# Names that NeMo-Aligner itself gave up -> the present one. Using one gets a notice.
+RENAMED = {"inference.micro_batch_size": "inference.inference_micro_batch_size"}
+
+# Pattern -> our key. It applies to the commands that have our key.
 _ALIASES = {
+    **{re.escape(old): new for old, new in RENAMED.items()},
     r"model\.restore_from_path|rm_model_file": "pretrained_checkpoint.restore_from_path",
+    r"name": "exp_manager.name",
     r"trainer\.max_time": "exp_manager.max_time_per_run",
+    r"model\.resume_from_checkpoint": "exp_manager.resume_from_checkpoint",
     r"trainer\.rm\.train_random_sampler": "model.data.shuffle",
-    r"model\.data\.(train|validation)_ds\.file_path": r"model.data.data_prefix.\1",
+    r"trainer\.rm\.val_random_sampler": "model.data.validation_shuffle",
+    r"model\.data\.(train|validation)_ds\.file_(?:path|names)": r"model.data.data_prefix.\1",
     r"model\.data\.train_ds\.((?:micro|global)_batch_size)": r"model.\1",
-    r"model\.data\.train_ds\.(m(?:ax|in)_seq_length|drop_last|prompt_template|label_key|add_[be]os)": r"model.data.\1",
+    rf"model\.data\.train_ds\.({ROW_KEYS}|drop_last)": r"model.data.\1",
     r"model\.data\.validation_ds\.global_batch_size": "model.data.validation_batch_size",
+    r"model\.data\.validation_ds\.micro_batch_size": "model.forward_micro_batch_size",
     r"model\.data\.validation_ds\.drop_last": "model.data.validation_drop_last",
-    r"model\.data\.seq_length": "model.data.max_seq_length",
     r"model\.\w+\.sampling_params\.add_BOS": "model.data.add_bos",
     r"model\.(loss_func|loss_mask_val)": r"model.regression.\1",
     r"model\.reward_(standardization\.\w+)": r"reward.\1",
@@ -25,53 +35,85 @@ _ALIASES = {
     r"model\.moe_aux_loss_coeff": "model.router_aux_loss_coef",
 }
 
+# Further limits on a sequence's length. Where one is no key of the command, it lowers the first of ours that is.
+LENGTH_CAPS = ("model.data.seq_length", "model.max_position_embeddings")
+LENGTH_KEYS = ("model.data.max_seq_length", "model.encoder_seq_length")
+
+# What setting a section to null turns off.
+SWITCHES = {"exp_manager": ("create_checkpoint_callback", "create_tensorboard_logger", "create_wandb_logger")}
+
+# Key -> the values that are not implemented, the one that takes their place, and the notice.
+_SUBSTITUTES = {
+    "trainer.precision": (("16", "16-mixed"), None, "there is no fp16; this runs in bf16 if the GPU has it, else in 32")
+}
+
 # Internals of Megatron, Lightning, Apex, Transformer Engine and TensorRT-LLM, and keys that nothing ever read.
 _NO_EFFECT = (
-    r"trainer\.(accelerator|logger|enable_checkpointing|use_distributed_sampler)",
-    r"trainer\.\w+\.(model_[gm]bs|rollout_batch_seq_length|trt_model_dir|val_random_sampler)",
+    r"hydra\..+|trainer\.(accelerator|logger|enable_checkpointing|use_distributed_sampler)",
+    r"trainer\.\w+\.(model_[gm]bs|rollout_batch_seq_length|trt_model_dir)",
     r"trainer\.\w+\.(batch_iterator\.\w+|flask_server\.enable|pad_sequence_length_to_multiple)",
-    r"trainer\.\w+\.trt_llm\.(max_input_len|seed|model_type|unload_engine_train)",
+    r"trainer\.\w+\.trt_llm\.(max_input_len|max_input_tokens|seed|model_type|unload_engine_train)",
     r"(model|critic)\.(mcore_gpt|megatron_amp_O2|sync_batch_comm|gradient_as_bucket_view)",
-    r"model\.(use_flash_attention|dist_ckpt_\w+|ub_tp_comm_overlap_cfg|save_nemo_on_validation_end)",
-    r"model\.activations_checkpoint_layers_per_pipeline",
+    r"model\.(use_flash_attention|dist_ckpt_\w+|ub_tp_comm_overlap(_cfg(\..+)?)?|save_nemo_on_validation_end)",
+    r"model\.activations_checkpoint_(granularity|method|num_layers|layers_per_pipeline)",
     r"model\.(answer_only_loss|forward_mbs|enable_nge|overwrite_base_config\..+)",
     r"(model|critic)\.(force_head_dtype|output_sequence|share_embeddings_and_output_weights)",
     r"critic\.(seed|encoder_seq_length|reward_model_type|regression\.(num_attributes|merge_attributes))",
-    r"(model|model\.\w+|critic)\.(offload_adam_states|combine_rm_and_critic_server)",
+    r"model\.offload_adam_states|(model|model\.\w+|critic)\.combine_rm_and_critic_server",
     r"model\.\w+\.val_rollout_micro_batch_size|model\.reinforce\.(entropy_bonus|ratio_eps)",
     r"remote_(critic_)?rm\.pad_to_length|(inference|trainer\.ppo)\.strip_sequence_length_to_multiple",
     r"trainer\.(rs|reinforce)\.inference_micro_batch_size",
-    r"(model|critic)\.optim\.(bucket_cap_mb|overlap_grad_sync|contiguous_grad_buffer)",
+    r"(model|critic)\.optim\.(bucket_cap_mb|overlap_grad_sync|overlap_param_sync|contiguous_grad_buffer)",
     r"model\.\w+\.sampling_params\.(all_probs|compute_logprob)",
     r"model\.data\.(chat|num_workers|skip_warmup|dataloader_type|shuffle_documents)",
-    r"model\.data\.(pad_length_to_multiple_of|n_examples_per_chunk(\.\w+)?|\w+_ds\.packed_sequence)",
-    r"model\.(dpo\.average_log_probs|inference\.strategy(\..+)?)",
-    r"data\.(chat|num_workers|sample|data\.((micro|global)_batch_size|drop_last))",
+    r"model\.data\.(pad_length_to_multiple_of|n_examples_per_chunk(\.\w+)?)",
+    r"model\.dpo\.average_log_probs",
     r"model\.data\.(eod_mask_loss|reset_position_ids|reset_attention_mask)",
     r"(model\.data\.\w+_ds|data\.data)\.(memmap_workers|index_mapping_dir|hf_dataset|output_original_text|shuffle)",
-    r"(model\.data\.\w+_ds|data\.data)\.(pad_to_max_length|truncation_field|truncation_method)",
-    r"model\.data\.validation_ds\.(micro_batch_size|m(ax|in)_seq_length|prompt_template|label_key|add_[be]os)",
+    r"(model\.data\.\w+_ds|data\.data)\.(pad_to_max_length|packed_sequence)",
     r"exp_manager\.checkpoint_callback_params\.(model_parallel_size|always_save_nemo|save_best_model|filename)",
+)
+
+NOT_TRAINED = (
+    r"name|trainer\.(max_(steps|epochs|time))|exp_manager(\..+)?"
+    r"|model\.(seed|global_batch_size|(hidden|attention|ffn)_dropout|optim\..+)"
+)
+"""The shared keys that have no effect on a command that trains nothing."""
+
+_ARCHITECTURE = (
+    r"(num_layers|hidden_size|ffn_hidden_size|num_attention_heads|num_query_groups|kv_channels|activation"
+    r"|normalization|layernorm_epsilon|rotary_\w+|position_embedding_type|seq_len_interpolation_factor|tokenizer\b.*)"
 )
 
 # Pattern -> the values that ask for nothing, and what to say about any other.
 _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
-    r".*\.add_EOS": ((), "this key was removed; train the reward model with model.data.append_eod instead"),
+    r"(.*\.)?add_EOS": ((), "this key was removed; train the reward model with model.data.append_eod instead"),
     r"model\.peft\.lora_tuning\.(weight_tying|position_embedding_strategy)": (
         (False, None),
-        "each layer has its own adapters",
+        "each layer has its own adapters; leave this key out",
     ),
     r"model\.peft\.restore_from_ckpt\.\w+": ((None,), "give a PEFT folder as model.peft.restore_from_path"),
-    r"model\.data\.data_impl": (("jsonl", "json", "packed_jsonl", "chunked_jsonl"), "convert the data to JSON Lines"),
-    r"model\.data\.sample": ((False,), "set trainer.max_steps; the data repeats until it is reached"),
-    r"model\.data\.apply_ftfy": ((False,), "repair the text before training"),
-    r"(model\.data\.\w+_ds|data\.data)\.add_sep": ((False,), "put the separator in model.data.prompt_template"),
+    r"model\.data\.data_impl": (
+        ("jsonl", "json", "packed_jsonl", "chunked_jsonl", None),
+        "Megatron's .bin and .idx files are not read. Convert each pair with `python "
+        "examples/nlp/data/mmap_to_jsonl.py --input-prefix PREFIX --tokenizer_path MODEL --output-file FILE.jsonl`, "
+        "and set data_impl=jsonl",
+    ),
+    r"model\.inference\.strategy(\..+)?": (
+        (None,),
+        "NeMo's generation strategies cannot run here; set model.inference.sampling_params",
+    ),
+    rf"model\.(overwrite_base_config\.)?{_ARCHITECTURE}": (
+        (False, None),
+        "the model's own files decide this; to change it, edit config.json or the tokenizer in a copy of its folder",
+    ),
 }
 
 
-def alias_of(key: str, own: Iterable[tuple[str, str]] = ()) -> str | None:
-    """Our name for one of upstream's keys."""
-    return next((m.expand(new) for old, new in (*own, *_ALIASES.items()) if (m := re.fullmatch(old, key))), None)
+def alias_of(key: str, own: Iterable[tuple[str, str]] = (), idle: Iterable[str] = ()) -> str | None:
+    """Our name for one of upstream's keys. A command's `own` aliases and `idle` keys come before the shared ones."""
+    shared = () if any(re.fullmatch(pattern, key) for pattern in idle) else _ALIASES.items()
+    return next((m.expand(new) for old, new in (*own, *shared) if (m := re.fullmatch(old, key))), None)
 
 
 def has_no_effect(key: str, value: Any, own: Iterable[str] = ()) -> bool:
@@ -82,3 +124,9 @@ def has_no_effect(key: str, value: Any, own: Iterable[str] = ()) -> bool:
                 raise InputError(f"{key}={value}: {advice}")
             return True
     return any(re.fullmatch(pattern, key) for pattern in (*own, *_NO_EFFECT))
+
+
+def substitute(key: str, value: Any) -> tuple[Any, str | None]:
+    """The value to use, and a notice if that is another."""
+    missing, other, reason = _SUBSTITUTES.get(key, ((), None, ""))
+    return (other, f"{key}={value}: {reason}") if str(value) in missing else (value, None)

@@ -1,17 +1,17 @@
 """Layers of configuration, merged in order: the schema's defaults, a base config, a recipe, overrides."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import yaml
-from omegaconf import OmegaConf
+from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from nemo_aligner.config import legacy
 from nemo_aligner.config.overrides import Override
-from nemo_aligner.config.settings import CommandSettings, Settings, fields, leaves, unknown_key, validate
+from nemo_aligner.config.settings import CommandSettings, Settings, fields, leaves, unknown_key, unused_keys, validate
 from nemo_aligner.console import log
 from nemo_aligner.errors import InputError
 
@@ -38,81 +38,139 @@ def read_config(path: Path) -> list[Override]:
         raise InputError(f"cannot read the config {path}: {error}") from None
     if not isinstance(tree, dict):
         raise InputError(f"the config {path} must be a mapping of keys to values")
-    parents = [find_config(str(name), path.parent, but=path) for name in tree.pop("defaults", []) if name != "_self_"]
+    names = [name for name in tree.pop("defaults", []) if name != "_self_" and not _is_unset_group(name)]
+    parents = [find_config(str(name), path.parent, but=path) for name in names]
     inherited = [override for parent in parents for override in read_config(parent)]
     return inherited + [Override(str(key), value) for key, value in tree.items()]
 
 
+def _is_unset_group(entry: Any) -> bool:
+    """NeMo-Aligner's files list a config group without choosing from it."""
+    return isinstance(entry, dict) and not any(entry.values())
+
+
+def config_file(name: str) -> str:
+    return name if name.endswith((".yaml", ".yml")) else f"{name}.yaml"
+
+
 def find_config(name: str, folder: Path, but: Path | None = None) -> Path:
-    file = name if name.endswith((".yaml", ".yml")) else f"{name}.yaml"
+    file = config_file(name)
     for candidate in (folder / file, BASE_CONFIGS / file):
-        if candidate.is_file() and candidate != but:
+        if folder.is_dir() and candidate.is_file() and candidate != but:
             return candidate
     raise InputError(f"there is no config {folder / file}; check --config-path and --config-name")
 
 
 def load_settings(schema: type[C], overrides: Sequence[Override]) -> C:
-    known, base = dict(fields(schema)), schema.base_config
-
-    def alias_of(key: str) -> str | None:
-        return None if key in known else legacy.alias_of(key, schema.aliases)
-
-    tree = schema.model_construct().model_dump(mode="json")
-    for override in read_config(find_config(base, BASE_CONFIGS)) if base else ():
-        _apply(tree, override, known, {}, alias_of)
-    defaults = dict(leaves(tree))
+    layers = _Layers(schema)
     for override in overrides:
-        if (
-            override.delete
-            and override.key not in known
-            and not (alias_of(override.key) or _is_legacy(override.key, schema))
-        ):
-            raise unknown_key(override.key, schema)
-        _apply(tree, override, known, defaults, alias_of)
-
-    cleaned: Tree = {}
-    ignored = []
-    for key, value in leaves(_resolve(tree)):
-        if alias_of(key):
-            continue
-        if key not in known and legacy.has_no_effect(key, value, schema.idle_keys):
-            ignored.append(key)
-        else:
-            _assign(cleaned, key, value)
-    settings = validate(schema, cleaned)
+        layers.apply(override)
+    tree, ignored, notices = layers.cleaned()
+    settings = validate(schema, tree)
+    for notice in notices:
+        log.warning("%s", notice)
+    unused = tuple(f"{key}." for key in unused_keys(settings))
+    ignored += [key for key in layers.changed() if f"{key}.".startswith(unused)]
     if ignored:
         log.warning("these keys have no effect here: %s", ", ".join(ignored))
     return settings
 
 
-def _is_legacy(key: str, schema: type[CommandSettings]) -> bool:
-    try:
-        return legacy.has_no_effect(key, None, schema.idle_keys)
-    except InputError:
-        return True  # deleting an unsupported key asks for nothing
+class _Layers:
+    """An alias stays in the tree beside our key until interpolations, which may use either, are resolved."""
 
+    def __init__(self, schema: type[CommandSettings]) -> None:
+        self.schema, self.known = schema, dict(fields(schema))
+        self.tree: Tree = schema.model_construct().model_dump(mode="json")
+        self.defaults: Tree = {}
+        for override in read_config(find_config(schema.base_config, BASE_CONFIGS)) if schema.base_config else ():
+            self.apply(override)
+        self.defaults = dict(leaves(self.tree))
 
-def _apply(
-    tree: Tree,
-    override: Override,
-    known: Mapping[str, Any],
-    defaults: Mapping[str, Any],
-    alias_of: Callable[[str], str | None],
-) -> None:
-    """Deleting a key restores its default. So does deleting a section, unless the section is optional."""
-    for key, value in leaves({override.key: None if override.delete else override.value}):
-        if value is None and key in known and isinstance(known[key].default, Settings):
-            for name in defaults if override.delete else ():
-                if name.startswith(f"{key}."):
-                    _assign(tree, name, defaults[name])
-            continue
-        # An alias is written under both names until interpolations, which may use either, are resolved.
-        alias = alias_of(key)
-        for name in (key, alias) if alias and value != f"${{{alias}}}" else (key,):
-            if override.delete and name in defaults:
-                _assign(tree, name, defaults[name])
+    def apply(self, override: Override) -> None:
+        if override.delete:
+            self._delete(override.key)
+            return
+        for key, value in leaves({override.key: override.value}):
+            if value is None and self._is_section(key):
+                for switch in legacy.SWITCHES.get(key, ()):
+                    _assign(self.tree, f"{key}.{switch}", False)
+                continue
+            _assign(self.tree, key, value)
+            if (alias := self._alias(key)) and value != f"${{{alias}}}":
+                # A relative interpolation means what it does in its own section.
+                _assign(self.tree, alias, f"${{{key}}}" if "${." in str(value) else value)
+
+    def changed(self) -> list[str]:
+        return [key for key, value in leaves(self.tree) if value != self.defaults.get(key)]
+
+    def cleaned(self) -> tuple[Tree, list[str], list[str]]:
+        """The resolved tree with our keys alone, the keys that were left out as having no effect, and notices."""
+        for key, value in list(leaves(self.tree)):
+            if value == MISSING and self._alias(key):  # it was given under our name, or is missing there too
+                _assign(self.tree, key, None)
+        values, ignored, notices, caps = {}, [], [], {}
+        for key, given in leaves(_resolve(self.tree)):
+            value, notice = legacy.substitute(key, given)
+            notices += [notice] if notice else []
+            if alias := self._alias(key):
+                notices += [f"{key} was renamed; write {alias}"] if key in legacy.RENAMED else []
+            elif key in self.known:
+                values[key] = value
+            elif key in legacy.LENGTH_CAPS and not self.known.keys().isdisjoint(legacy.LENGTH_KEYS):
+                caps[key] = value
+            elif legacy.has_no_effect(key, value, self.schema.idle_keys):
+                ignored.append(key)
             else:
-                _assign(tree, name, value, override.delete)
+                values[key] = value
+        tree: Tree = {}
+        for key, value in (values | self._capped(values, caps)).items():
+            _assign(tree, key, value)
+        return tree, ignored, notices
+
+    def _capped(self, values: Tree, caps: Tree) -> Tree:
+        if not caps:
+            return {}
+        key = next(key for key in legacy.LENGTH_KEYS if key in self.known)
+        limits = {name: limit for name, limit in {key: values[key], **caps}.items() if limit is not None}
+        for name, limit in limits.items():
+            if type(limit) is not int or limit < 2:
+                raise InputError(f"{name}={limit!r}: must be a whole number of tokens, from 2 up")
+        return {key: min(limits.values(), default=None)}
+
+    def _delete(self, key: str) -> None:
+        """This restores the default of a key, or of a section's keys. An optional section is removed."""
+        alias = self._alias(key)
+        if not (alias or self._is_ours(key) or self._is_legacy(key)):
+            raise unknown_key(key, self.schema)
+        if self._is_section(key):
+            for name in [name for name in self.known if name.rpartition(".")[0] == key]:
+                self._delete(name)
+            return
+        for name in (key, alias) if alias else (key,):
+            _assign(self.tree, name, self.defaults.get(name), delete=name not in self.defaults)
+
+    def _alias(self, key: str) -> str | None:
+        alias = None if key in self.known else legacy.alias_of(key, self.schema.aliases, self.schema.idle_keys)
+        return alias if alias and self._is_ours(alias) else None
+
+    def _is_section(self, key: str) -> bool:
+        """An optional one does not count."""
+        return key in self.known and isinstance(self.known[key].default, Settings)
+
+    def _is_ours(self, key: str) -> bool:
+        """A key of the schema, or an entry of one that holds a mapping."""
+        parent = key.rpartition(".")[0]
+        return key in self.known or (
+            bool(parent) and self._is_ours(parent) and not any(name.startswith(f"{parent}.") for name in self.known)
+        )
+
+    def _is_legacy(self, key: str) -> bool:
+        is_given = any(f"{name}.".startswith(f"{key}.") for name, _ in leaves(self.tree))
+        try:
+            return is_given or key in legacy.LENGTH_CAPS or legacy.has_no_effect(key, None, self.schema.idle_keys)
+        except InputError:
+            return True  # deleting an unsupported key asks for nothing
 
 
 def _assign(tree: Tree, key: str, value: Any, delete: bool = False) -> None:

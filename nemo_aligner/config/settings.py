@@ -1,7 +1,7 @@
 """The base of every settings class, and validation with messages that name the key."""
 
 import difflib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, ClassVar, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -24,6 +24,10 @@ class Settings(BaseModel):
         protected_namespaces=(),
         defer_build=True,
     )
+
+    def unused(self) -> Iterable[str]:
+        """Its keys and sections that nothing reads, given its other values. Setting one gets a warning."""
+        return ()
 
 
 class CommandSettings(Settings):
@@ -56,6 +60,13 @@ def fields(schema: type[Settings], prefix: str = "") -> Iterator[tuple[str, Any]
         for option in (field.annotation, *get_args(field.annotation)):
             if isinstance(option, type) and issubclass(option, Settings):
                 yield from fields(option, f"{prefix}{name}.")
+
+
+def unused_keys(settings: Settings, prefix: str = "") -> Iterator[str]:
+    yield from (prefix + key for key in settings.unused())
+    for name, value in settings:
+        if isinstance(value, Settings):
+            yield from unused_keys(value, f"{prefix}{name}.")
 
 
 # Other frameworks' names for our keys, which no spelling comparison would find.

@@ -6,7 +6,6 @@ import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from nemo_aligner.config.settings import Rate, Settings
-from nemo_aligner.console import log
 from nemo_aligner.engine.megatron.limits import check_layout, check_training
 from nemo_aligner.errors import InputError
 from nemo_aligner.models.lora import PeftSettings
@@ -73,6 +72,9 @@ class LayoutSettings(Settings):
         """Runs of layers on each pipeline stage."""
         return self.virtual_pipeline_model_parallel_size or 1
 
+    def unused(self) -> tuple[str, ...]:
+        return () if self.engine == "megatron" else _MEGATRON_TUNING
+
     def token_budget(self, device: torch.device) -> int:
         return self.micro_batch_tokens or (8192 if device.type == "cuda" else 768)
 
@@ -124,5 +126,3 @@ class EngineSettings(LayoutSettings):
             raise InputError("model.expert_model_parallel_size is set, but the model has no experts; leave it at 1")
         if self.engine == "megatron":
             check_training(self, spec, section)
-        elif section == "model" and (idle := [key for key in _MEGATRON_TUNING if getattr(self, key) is not None]):
-            log.warning("these keys have no effect unless model.engine=megatron: model.%s", ", model.".join(idle))

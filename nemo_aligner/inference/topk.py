@@ -9,6 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from nemo_aligner.batch.chunks import chunks
 from nemo_aligner.batch.outputs import Likeliest, Needs
 from nemo_aligner.batch.sample import continued
+from nemo_aligner.config.legacy import NOT_TRAINED, ROW_KEYS
 from nemo_aligner.data.alignment import places, vocabulary_hash
 from nemo_aligner.data.dataset import usable
 from nemo_aligner.data.layouts import Layouts
@@ -23,11 +24,12 @@ class TopKSettings(LanguageSettings):
     base_config = "compute_topk_logits"
     aliases = (
         (r"data\.data\.file_path", "input_path"),
-        (r"data\.data\.(m(?:ax|in)_seq_length|prompt_template|label_key|add_[be]os)", r"model.data.\1"),
+        (rf"data\.data\.({ROW_KEYS})", r"model.data.\1"),
         (r"data\.(chat_prompt_tokens\.\w+)", r"model.data.\1"),
         (r"batch_size|model\.global_batch_size", "rows_per_write"),
         (r"forward_micro_batch_size", "model.forward_micro_batch_size"),
     )
+    idle_keys = (NOT_TRAINED, r"data\.(chat|num_workers|sample|dataloader_type|data\.(\w+_batch_size|drop_last))")
 
     top_k: Annotated[int, Field(ge=2)] = 100
     """Tokens to store at each position."""

@@ -7,8 +7,10 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from nemo_aligner.algorithms.ppo_settings import CriticSettings
 from nemo_aligner.config.settings import Settings
 from nemo_aligner.remote.settings import CRITIC_PORT
-from nemo_aligner.serve.settings import LENGTH_ALIAS, MODELS_OWN_KEYS, BatchingSettings, ServerSettings
+from nemo_aligner.serve.settings import MODELS_OWN_KEYS, BatchingSettings, ServerSettings
 from nemo_aligner.training.settings import ExperimentSettings, LaunchSettings
+
+_FOLDER_KEYS = ("explicit_log_dir", "exp_dir", "name", "resume_if_exists", "resume_ignore_no_checkpoint")
 
 
 class CriticLoopSettings(Settings):
@@ -38,11 +40,17 @@ class CriticServerSettings(ServerSettings):
     aliases = (
         (r"trainer\.ppo\.(port|inference_micro_batch_size|max_queue_delay_microseconds)", r"inference.\1"),
         (r"trainer\.max_steps", "trainer.ppo.max_steps"),
-        LENGTH_ALIAS,
     )
-    idle_keys = MODELS_OWN_KEYS
+    idle_keys = (
+        *MODELS_OWN_KEYS,
+        r"trainer\.(ppo\.)?(max_epochs|val_check_interval|save_interval|limit_(train|val)_batches)",
+    )
 
     trainer: CriticTrainerSettings = CriticTrainerSettings()
     inference: BatchingSettings = BatchingSettings(port=CRITIC_PORT)
     model: CriticModelSettings = CriticModelSettings()
     exp_manager: ExperimentSettings = ExperimentSettings()
+
+    def unused(self) -> list[str]:
+        """The actor logs the critic's metrics, and says when it saves and what it keeps."""
+        return [f"exp_manager.{key}" for key in ExperimentSettings.model_fields if key not in _FOLDER_KEYS]

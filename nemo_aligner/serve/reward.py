@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from nemo_aligner.batch.sample import Ints
+from nemo_aligner.config.legacy import NOT_TRAINED
 from nemo_aligner.data.tokens import vocabulary_hash
 from nemo_aligner.engine.create import compute_dtype
 from nemo_aligner.engine.settings import LayoutSettings
@@ -19,7 +20,7 @@ from nemo_aligner.rewards.model import ModelReward
 from nemo_aligner.rewards.resolve import open_model
 from nemo_aligner.serve.sequences import SEQUENCE_INPUTS, SequenceReader, per_request
 from nemo_aligner.serve.server import Front, Service
-from nemo_aligner.serve.settings import LENGTH_ALIAS, MODELS_OWN_KEYS, BatchingSettings, ServerSettings
+from nemo_aligner.serve.settings import MODELS_OWN_KEYS, BatchingSettings, ServerSettings
 from nemo_aligner.serve.triton import ServedModel, triton_front
 
 
@@ -37,8 +38,7 @@ class RewardServerModelSettings(LayoutSettings):
 
 class RewardServerSettings(ServerSettings):
     base_config = "inference_rm"
-    aliases = ((r"inference\.micro_batch_size", "inference.inference_micro_batch_size"), LENGTH_ALIAS)
-    idle_keys = (*MODELS_OWN_KEYS, r"model\.(seed|global_batch_size)|exp_manager(\..+)?")
+    idle_keys = (*MODELS_OWN_KEYS, NOT_TRAINED)
 
     inference: BatchingSettings = BatchingSettings()
     model: RewardServerModelSettings = RewardServerModelSettings()

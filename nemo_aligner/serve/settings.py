@@ -17,7 +17,6 @@ MODELS_OWN_KEYS = (
     r"model\.(reward_model_type|use_avg_pool|data\..+)",
     r"model\.regression\.(num_attributes|merge_attributes|loss_func|loss_mask_val|load_rm_head_weights)",
 )
-LENGTH_ALIAS = (r"model\.data\.seq_length", "model.encoder_seq_length")
 
 
 class ListenSettings(Settings):

@@ -2,7 +2,7 @@
 
 import sys
 
-from nemo_aligner.cli.main import main
+from nemo_aligner.cli.scripts import run_command
 
 if __name__ == "__main__":
-    sys.exit(main(["rm", *sys.argv[1:]]))
+    sys.exit(run_command("rm", __file__, "conf/training_rm"))

@@ -2,7 +2,7 @@
 
 import sys
 
-from nemo_aligner.cli.main import main
+from nemo_aligner.cli.scripts import run_command
 
 if __name__ == "__main__":
-    sys.exit(main(["steerlm2", *sys.argv[1:]]))
+    sys.exit(run_command("steerlm2", __file__, "conf/gpt_sft"))
