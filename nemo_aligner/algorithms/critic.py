@@ -4,6 +4,7 @@ import json
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,13 +56,21 @@ class LocalCritic(Critic):
     def __init__(self, engine: Engine, settings: CriticSettings, scale: ValueScale) -> None:
         self.engine, self._batch_size, self._scale = engine, settings.global_batch_size, scale
         self._loss = ClippedValueLoss(settings.loss_clip_val, scale)
+        self._offloads, self._between_updates = settings.offload_adam_states, ExitStack()
+        self._offload()
+
+    def _offload(self) -> None:
+        self._between_updates.enter_context(self.engine.offloaded(self._offloads))
 
     def values(self, samples: Sequence[Sample]) -> Sequence[Tensor]:
         outputs = self.engine.forward(samples)
         return outputs.split(self._scale(outputs.values))
 
     def updates(self, samples: Sequence[ValueSample | None]) -> list[Metrics]:
-        return [self.engine.update(batch, self._loss) for batch in in_batches(samples, self._batch_size)]
+        self._between_updates.close()
+        updates = [self.engine.update(batch, self._loss) for batch in in_batches(samples, self._batch_size)]
+        self._offload()
+        return updates
 
     def train(self, samples: Sequence[ValueSample | None]) -> Callable[[], Metrics]:
         metrics = mean_of(self.updates(samples), in_batches(samples, self._batch_size))

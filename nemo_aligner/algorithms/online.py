@@ -160,7 +160,7 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
     def roll_out(self, prompts: Sequence[Prompt], *occasion: int | str, each: int = 1) -> list[Group]:
         """`each` responses to every prompt, seeded by the occasion and their place."""
         repeated, masks = [prompt for prompt in prompts for _ in range(each)], self.settings.rollout.mask_unfinished
-        with self.timed("generate"):
+        with self.timed("generate"), self.policy.offloaded(self.settings.rollout.offloads):
             generated = self.responder.respond([prompt.context for prompt in repeated], self.seeds(*occasion))
         attempts = [
             Attempt(done, Response(prompt.record, text, done.tokens.tolist()), masked=masks and not done.finished)

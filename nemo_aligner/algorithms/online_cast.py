@@ -43,7 +43,7 @@ def with_rollouts(cast: Cast, settings: OnlineSettings, given: Given) -> Cast:
     if settings.loop.trt_llm.enable and not rollout.generation_url:
         notes.append("TensorRT-LLM's own memory is not counted; the KV cache is that of the built-in sampler.")
     return replace(
-        cast.with_roles(*roles),
+        cast.with_roles(*roles).with_offloaded("model", rollout.offloads),
         rows_per_step=rollout.num_rollout_samples,
         trains_on_rows=False,
         sampling=Sampling(
@@ -65,4 +65,5 @@ def with_critic(cast: Cast, settings: PPOSettings, given: Given) -> Cast:
         if holds_the_ids and reward.spec.max_positions >= length_limit(settings, policy.spec):
             source = reward
             notes.append("The reward model is taken to have the policy's tokenizer, so the critic starts from it.")
-    return replace(cast.with_roles(trained_role("critic", source, settings.critic, "critic")), notes=notes)
+    cast = cast.with_roles(trained_role("critic", source, settings.critic, "critic"))
+    return replace(cast.with_offloaded("critic", settings.critic.offload_adam_states), notes=notes)

@@ -24,6 +24,12 @@ class RolloutSettings(GenerationSettings):
     """A `nemo-aligner serve generate` that samples the rollouts, as `http://host:port`."""
     importance_cap: Annotated[float, Field(ge=1)] | None = 2.0
     """Truncates the token weights that correct for a sampler in bf16 or in another process. null turns them off."""
+    offload_adam_states: bool = True
+    """Move AdamW's moments from the GPU to host memory while the run's own ranks generate."""
+
+    @property
+    def offloads(self) -> bool:
+        return self.offload_adam_states and not self.generation_url
 
 
 class GroupSettings(RolloutSettings):

@@ -42,6 +42,8 @@ class CriticSettings(EngineSettings):
 
     loss_clip_val: float = 0.2
     """How far a value may move from its rollout's before the loss stops rewarding it. 0 or less is off."""
+    offload_adam_states: bool = False
+    """Keep AdamW's moments in host memory, except while the critic trains."""
     reward_standardization: Standardization = Standardization()
     regression: MergeSettings = MergeSettings()
 

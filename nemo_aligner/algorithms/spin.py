@@ -27,6 +27,8 @@ class SelfPlaySettings(GenerationSettings):
     """Beta, or a list with one for each iteration."""
     num_logged_samples: NonNegativeInt = 4
     """Generated answers of each step that are written to the logs."""
+    offload_adam_states: bool = True
+    """Move AdamW's moments from the GPU to host memory while the run's own ranks generate."""
 
     @field_validator("ref_policy_kl_penalty")
     @classmethod
@@ -85,7 +87,9 @@ class SPIN(OfflineAlgorithm[SPINSettings]):
 
     @classmethod
     def cast(cls, settings: SPINSettings, given: Given) -> Cast:
-        cast = replace(super().cast(settings, given), pairs=True, sampling=Sampling(settings.model.spin, "reference"))
+        spin = settings.model.spin
+        cast = replace(super().cast(settings, given), pairs=True, sampling=Sampling(spin, "reference"))
+        cast = cast.with_offloaded("model", spin.offload_adam_states)
         return cast.with_roles(Role("reference", cast.policy.source))
 
     def start(self, batch_sizes: Sequence[int]) -> None:
@@ -110,7 +114,8 @@ class SPIN(OfflineAlgorithm[SPINSettings]):
             self.reference.import_weights(self.model.export_weights())
 
         contexts = [self.answers.context(row) for row in rows]
-        generated = self.responder.respond(contexts, self.seeds("spin", step.number))
+        with self.model.offloaded(spin.offload_adam_states):
+            generated = self.responder.respond(contexts, self.seeds("spin", step.number))
         samples = [
             side.extended(ReferencedSample, pair=pair, chosen=chosen)
             for pair, (row, (completion, _)) in enumerate(zip(rows, generated, strict=True))

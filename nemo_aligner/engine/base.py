@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
@@ -76,6 +77,10 @@ class Engine(ABC):
     @abstractmethod
     def import_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Give a frozen engine the weights that another exports."""
+
+    @abstractmethod
+    def offloaded(self, wanted: bool = True) -> AbstractContextManager[None]:
+        """Within it, the optimiser's moments are in host memory, and everything works but `step`."""
 
     def shared_decoder(self) -> Decoder | None:
         """A decoder on the engine's own storage, which a sampler can use without a copy."""

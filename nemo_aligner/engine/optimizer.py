@@ -72,6 +72,9 @@ class ShardedOptimizer:
             for name, moment in moments.items():
                 yield from as_moment(bucket.pieces(moment), name)
 
+    def moment_tensors(self) -> Iterator[torch.Tensor]:
+        return (moment for moments in self.moments for moment in moments.values())
+
 
 def moment_names(settings: OptimizerSettings) -> tuple[str, ...]:
     return () if settings.name == "sgd" else ("exp_avg", "exp_avg_sq")

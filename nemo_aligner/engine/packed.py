@@ -3,7 +3,9 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,6 +17,7 @@ from nemo_aligner.batch.plan import Limits, plan
 from nemo_aligner.batch.tree import MicroBatch, pack
 from nemo_aligner.engine.balance import LoadBalance
 from nemo_aligner.engine.base import Counters, Engine, Training
+from nemo_aligner.engine.offload import HostStash
 from nemo_aligner.engine.settings import LayoutSettings
 from nemo_aligner.losses.base import Loss, Metrics, Objective
 from nemo_aligner.models.source import ModelSource
@@ -42,6 +45,9 @@ class Optimizer(Protocol):
     def masters(self) -> Iterator[Piece]: ...
 
     def moment_pieces(self) -> Iterator[Piece]: ...
+
+    def moment_tensors(self) -> Iterator[Tensor]:
+        """Each owns its memory."""
 
 
 @dataclass(frozen=True)
@@ -119,6 +125,7 @@ class PackedEngine(Engine):
 
     def step(self) -> Metrics:
         assert self.training and self.optimizer, "this engine is frozen"
+        assert not self._moments.is_holding, "the optimiser's state is offloaded"
         counters, clip = self.counters, self.training.clip
         counters.updates += 1
         lr = self.training.schedule.rate(counters.updates)
@@ -142,6 +149,13 @@ class PackedEngine(Engine):
     def restored(self) -> None:
         if self.optimizer:
             self.optimizer.publish()
+
+    def offloaded(self, wanted: bool = True) -> AbstractContextManager[None]:
+        return self._moments.holding() if wanted else nullcontext()
+
+    @cached_property
+    def _moments(self) -> HostStash:
+        return HostStash(self.optimizer.moment_tensors() if self.optimizer else (), self.mesh.device)
 
     def export_weights(self, master: bool = False) -> Iterator[tuple[str, Tensor]]:
         pieces = self.optimizer.masters() if master and self.optimizer else self._weights()

@@ -49,6 +49,8 @@ class Cast:
     """Trained on, beside the loop's own rows."""
     notes: Sequence[str] = ()
     """What had to be assumed."""
+    offloaded: Sequence[str] = ()
+    """The roles whose optimiser moments are in host memory while the sampler runs."""
 
     @property
     def policy(self) -> Role:
@@ -56,6 +58,9 @@ class Cast:
 
     def with_roles(self, *roles: Role) -> "Cast":
         return replace(self, roles=[*self.roles, *roles])
+
+    def with_offloaded(self, role: str, wanted: bool) -> "Cast":
+        return replace(self, offloaded=[*self.offloaded, role]) if wanted else self
 
     def with_reference(self) -> "Cast":
         """As `Algorithm.add_reference`."""

@@ -111,3 +111,6 @@ class MegatronOptimizer:
         for shard in self.shards:
             for name in moment_names(self.settings):
                 yield from as_moment(shard.pieces(shard.state[name]), name)
+
+    def moment_tensors(self) -> Iterator[Tensor]:
+        return (shard.state[name] for shard in self.shards for name in moment_names(self.settings))

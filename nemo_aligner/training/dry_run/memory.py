@@ -36,7 +36,7 @@ class RankMemory:
     cache: int = 0
     """The KV cache, with the rest of what decoding needs."""
     host: int = 0
-    """Beside the device's: a checkpoint's copy while it is written, or else a file of the exported model."""
+    """Beside the device's: offloaded moments, and a checkpoint's copy or else a file of the exported model."""
     process: int = 0
     """On a CPU, Python and its libraries."""
     peak: int = 0
@@ -77,7 +77,7 @@ class Estimator:
     def _rank(self, layouts: Layouts, ranks: int, members: range) -> RankMemory:
         size = self.dtype.itemsize
         memory = RankMemory(members, process=self._process, frozen=sum(self.cast.whole_models.values()) * size)
-        passes, saved = [], 0
+        passes, saved, offloaded = [], 0, 0
         for role in self.cast.roles:
             layout = layouts[role.section]
             split = Split.of(layout, ranks)
@@ -90,6 +90,8 @@ class Estimator:
                 memory.gradients += shard.trainable * FP32
                 memory.optimiser += shard.optimised * FP32 * (moments + (self.dtype != torch.float32))
                 saved += shard.optimised * FP32 * (moments + 1)
+                if role.name in self.cast.offloaded and self.device.type != "cpu":
+                    offloaded += shard.optimised * FP32 * moments
                 passes.append(self._training(role, layout, split, stage))
             else:
                 memory.frozen += (shard.frozen + shard.trainable) * size
@@ -100,8 +102,8 @@ class Estimator:
                 memory.frozen += copy
         memory.activations, memory.head = max(passes, key=sum)
         # PyTorch's checkpoint writer keeps a host copy of each tensor until the rank's file is whole.
-        memory.host = max(saved * self._saves.any, self._export_file * (members.start == 0))
-        step = max(memory.activations + memory.head, memory.cache)
+        memory.host = offloaded + max(saved * self._saves.any, self._export_file * (members.start == 0))
+        step = max(memory.activations + memory.head, memory.cache - offloaded)
         if self.device.type == "cpu":
             phases = step + saved * self._saves.in_background, memory.host
         else:
