@@ -11,6 +11,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from nemo_aligner import AlignerError, InputError, score
 from nemo_aligner.cli.main import main
@@ -190,6 +191,32 @@ def test_two_functions_share_their_file_and_see_the_step(llama, tmp_path):
     (file := tmp_path / "mine.py").write_text(SHARING)
     out = runs.train("grpo", llama, tmp_path / "run", reward=[f"{file}:first", f"{file}:second"]).out
     assert runs.series(out, "rollout/rewards/second") == pytest.approx([0.3, 1.3, 2.3])
+
+
+def talkative(completions, log_metric, log_extra=None, **columns):
+    assert all(isinstance(values, list) for values in columns.values())
+    for text in completions:
+        log_metric("characters", torch.tensor(len(text)))
+    log_extra("response", [text.upper() for text in completions])
+    log_extra("size", torch.tensor(list(map(len, completions))))
+    return list(map(len, completions))
+
+
+@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_function_that_asks_can_log_metrics_and_columns(llama, tmp_path, devices):
+    keys = ONE_STEP | {"exp_manager.create_tensorboard_logger": True}
+    out = runs.train("grpo", llama, tmp_path, keys, reward=talkative, val=tiny.prompt_rows(2), devices=devices).out
+    for prefix in ("rollout", "val"):
+        assert runs.series(out, f"{prefix}/logged/characters") == pytest.approx(runs.series(out, f"{prefix}/rewards"))
+    samples = runs.lines(out / "samples.jsonl")
+    assert len(samples) == 12
+    for line in samples:
+        assert (line["logged/response"], line["logged/size"]) == (line["response"].upper(), len(line["response"]))
+
+
+def test_a_logged_column_needs_a_value_for_each_completion(llama, tmp_path):
+    with pytest.raises(AlignerError, match="gave log_extra 1 values of logged/x for 12 completions"):
+        runs.train("grpo", llama, tmp_path, reward=lambda prompts, log_extra: log_extra("x", [1]) or [0] * len(prompts))
 
 
 def test_the_command_exits_although_a_functions_threads_hang(llama, tmp_path):

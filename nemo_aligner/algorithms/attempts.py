@@ -11,6 +11,7 @@ from torch import Tensor
 from nemo_aligner.batch.sample import Sample
 from nemo_aligner.losses.policy_gradient import RolloutSample
 from nemo_aligner.rewards.base import Response, Score
+from nemo_aligner.rewards.logbook import Cell
 from nemo_aligner.rollout.base import Completion
 
 
@@ -24,6 +25,8 @@ class Attempt:
     """It was cut off, and such responses give no gradient."""
     reward: Score = None
     reward_parts: dict[str, Score] = field(default_factory=dict)
+    logged_metrics: dict[str, float] = field(default_factory=dict)
+    extras: dict[str, Cell] = field(default_factory=dict)
     advantage: float = 1.0
     """Of the whole response, in the methods that compare a group's."""
     old_logprobs: Tensor | None = None

@@ -27,6 +27,8 @@ def statistics(groups: Sequence[Group]) -> Metrics:
     }
     if len(names := attempts[0].reward_parts) > 1:
         metrics |= {f"rewards/{name}": known_mean(each.reward_parts[name] for each in attempts) for name in names}
+    for name in dict.fromkeys(name for each in attempts for name in each.logged_metrics):
+        metrics[name] = known_mean(each.logged_metrics.get(name) for each in attempts)
     if len(groups[0]) > 1:
         metrics["fraction_of_flat_groups"] = fmean(map(is_flat, groups))
     return metrics

@@ -176,7 +176,11 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
             verdicts = self.rewards.score([each.response for each in attempts], meanwhile)
         for attempt, verdict in zip(attempts, verdicts, strict=True):
             attempt.reward = None if verdict.total is None else (verdict.total - mean) / std
-            attempt.reward_parts = verdict.parts
+            attempt.reward_parts, attempt.logged_metrics, attempt.extras = (
+                verdict.parts,
+                verdict.metrics,
+                verdict.extras,
+            )
 
     def add_logprobs(self, attempts: Sequence[Attempt], old: bool) -> None:
         """The reference's, if there is one, and with `old` the policy's before its updates."""
@@ -204,7 +208,7 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
         attempts, tokenizer = flat(groups), self.encoder.tokenizer
         shown = [attempt for column in zip(*groups, strict=True) for attempt in column]  # other prompts before repeats
         examples = [
-            Example(decode(tokenizer, each.sample.prompt.tolist()), str(each.response.text), each.reward)
+            Example(decode(tokenizer, each.sample.prompt.tolist()), str(each.response.text), each.reward, each.extras)
             for each in shown[: self.settings.rollout.num_logged_samples]
         ]
         return Report(statistics(groups), sum(len(each.sample.tokens) for each in attempts), examples)

@@ -17,6 +17,7 @@ from nemo_aligner.engine.settings import LayoutSettings
 from nemo_aligner.losses.reward import merge
 from nemo_aligner.models.hub import ModelFiles
 from nemo_aligner.parallel.mesh import World
+from nemo_aligner.rewards.logbook import Logbook
 
 Score = float | None
 """None says that a reward does not apply to a response."""
@@ -96,6 +97,8 @@ class Reward(ABC):
     first_rank_only = False
     """Only the first rank submits to it, and nothing it does is collective."""
     trainer_state = TrainerState()
+    logbook: Logbook | None = None
+    """Of the responses that were submitted last."""
     world: World
 
     def check(self, records: Sequence[Record]) -> None:  # noqa: B027

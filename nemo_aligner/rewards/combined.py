@@ -12,6 +12,7 @@ from nemo_aligner.engine.settings import LayoutSettings
 from nemo_aligner.errors import AlignerError, InputError
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.rewards.base import Response, Reward, Score, TrainerState
+from nemo_aligner.rewards.logbook import Cell, Logbook
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,10 @@ class Verdict:
     total: Score
     """The weighted sum of the rewards that apply, or None if none does."""
     parts: dict[str, Score]
+    metrics: dict[str, float]
+    """What the functions logged about the whole batch."""
+    extras: dict[str, Cell]
+    """And about this response."""
 
 
 class Rewards:
@@ -59,21 +64,32 @@ class Rewards:
                 meanwhile()
             return {name: pending() for name, pending in shared.items()}
 
-        outcome: dict[str, list[Score]] | AlignerError
+        outcome: tuple[dict[str, list[Score]], list[Logbook]] | AlignerError
         with ThreadPoolExecutor(1) as beside:
             rest = beside.submit(on_every_rank).result if own else on_every_rank
             try:
-                outcome = {name: pending() for name, pending in own.items()}
+                found = {name: pending() for name, pending in own.items()}
+                outcome = found, [each.logbook for each in self.members if each.logbook]
             except AlignerError as error:
                 outcome = error
             columns = rest()
         if isinstance(outcome := ranks.from_first(outcome), AlignerError):
             raise outcome
-        columns |= outcome
-        return [self._verdict(scores) for scores in zip(*(columns[name] for name in self.names), strict=True)]
+        found, books = outcome
+        columns |= found
+        metrics = {name: mean for book in books for name, mean in book.means().items()}
+        return [
+            Verdict(
+                self._total(scores),
+                dict(zip(self.names, scores, strict=True)),
+                metrics,
+                {name: values[index] for book in books for name, values in book.columns.items()},
+            )
+            for index, scores in enumerate(zip(*(columns[name] for name in self.names), strict=True))
+        ]
 
-    def _verdict(self, scores: Sequence[Score]) -> Verdict:
+    def _total(self, scores: Sequence[Score]) -> Score:
         terms = [
             weight * score for weight, score in zip(self.weights, scores, strict=True) if weight and score is not None
         ]
-        return Verdict(sum(terms) if terms else None, dict(zip(self.names, scores, strict=True)))
+        return sum(terms) if terms else None

@@ -12,12 +12,13 @@ from nemo_aligner.data.records import NemoChat, Record, as_messages
 from nemo_aligner.errors import AlignerError, InputError, Stuck
 from nemo_aligner.rewards.base import PendingScores, Response, Reward, Score
 from nemo_aligner.rewards.calling import Caller, TimedOut
+from nemo_aligner.rewards.logbook import Logbook
 
 RewardFunction = Callable[..., Any]
 
 # How long to look for the row that a failure came from.
 _SEARCH_SECONDS = 30.0
-_ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state")
+_ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 
 
 class _Failure(Exception):
@@ -97,9 +98,9 @@ class FunctionReward(Reward):
         wanted = {name: values for name, values in given.items() if self._takes_all or name in self._named}
         # Copies, so that a function which edits what it is given changes neither the data nor another response's.
         copies: dict[str, Any] = {name: list(map(copy.deepcopy, values)) for name, values in wanted.items()}
-        if "trainer_state" in self._named:
-            copies["trainer_state"] = self.trainer_state
-        result = self._caller.begin(copies, seconds)
+        self.logbook = book = Logbook()
+        asked = {"trainer_state": self.trainer_state, "log_metric": book.log_metric, "log_extra": book.log_extra}
+        result = self._caller.begin(copies | {name: asked[name] for name in asked.keys() & self._named}, seconds)
 
         def scores() -> list[Score]:
             try:
@@ -116,6 +117,10 @@ class FunctionReward(Reward):
                 raise _Failure(f"must return a list of numbers, but returned {returned!r:.80}", TypeError) from None
             if len(found) != len(responses):
                 raise _Failure(f"returned {len(found)} scores for {len(responses)} completions", _Failure)
+            for name, values in book.columns.items():
+                if len(values) != len(responses):
+                    problem = f"gave log_extra {len(values)} values of {name} for {len(responses)} completions"
+                    raise _Failure(problem, Logbook)
             return found
 
         return scores

@@ -73,6 +73,7 @@ class Example:
     prompt: str
     response: str
     reward: float | None = None
+    extras: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,9 @@ Examples = Mapping[str, Sequence[Example]]
 
 def _rows(examples: Sequence[Example]) -> list[dict[str, Any]]:
     """With a `reward` only if any has one."""
-    rewarded = any(example.reward is not None for example in examples)
-    return [{name: x for name, x in vars(example).items() if rewarded or name != "reward"} for example in examples]
+    own = ["prompt", "response", *["reward"] * any(example.reward is not None for example in examples)]
+    extras = dict.fromkeys(name for example in examples for name in example.extras)
+    return [{x: getattr(each, x) for x in own} | {x: each.extras.get(x) for x in extras} for each in examples]
 
 
 def _table_name(split: str, examples: Sequence[Example]) -> str:
@@ -77,7 +78,7 @@ class TensorBoardLog:
             # TensorBoard renders Markdown, which it leaves alone inside an HTML block.
             cells = [[f"{x:.4g}" if isinstance(x, float) else str(x) for x in row.values()] for row in _rows(each)]
             rows = ["".join(f"<td>{html.escape(cell)}</td>" for cell in row).replace("\n", "<br>") for row in cells]
-            table = "</tr><tr>".join(["".join(f"<th>{name}</th>" for name in _rows(each)[0]), *rows])
+            table = "</tr><tr>".join(["".join(f"<th>{html.escape(name)}</th>" for name in _rows(each)[0]), *rows])
             self._writer.add_text(_table_name(split, each), f"<table><tr>{table}</tr></table>", step)
         self._writer.flush()
 
