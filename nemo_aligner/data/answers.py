@@ -11,6 +11,7 @@ from nemo_aligner.data.encoder import Context, Encoder
 from nemo_aligner.data.pairs import is_marked_bad, lacking, numbers
 from nemo_aligner.data.ratings import OVERALL, is_rated
 from nemo_aligner.data.records import EMPTY_ANSWER, Answer, NemoChat, Record, is_blank, is_trained
+from nemo_aligner.data.shorten import shortened
 
 _SIDES = ("chosen_reward", "rejected_reward")
 TRUNCATED_AWAY = "whose answer was truncated away (raise model.encoder_seq_length)"
@@ -50,6 +51,13 @@ def require_answer(record: Record, answer: Answer | None) -> None:
         raise Unusable(EMPTY_ANSWER)
 
 
+def pair_rewards(record: Record, defaults: Sequence[float]) -> list[float]:
+    return [
+        default if record.row.fields.get(key) is None else numbers(record.row, key)[0]
+        for key, default in zip(_SIDES, defaults, strict=True)
+    ]
+
+
 class Answers:
     def __init__(self, encoder: Encoder, lengths: LengthRule) -> None:
         self.encoder, self.lengths = encoder, lengths
@@ -72,6 +80,7 @@ class Answers:
             raise Unusable("whose answer is marked as bad ('model.data.columns={label:null}' keeps them)")
         if is_rated(record) and str(record.row.fields[OVERALL]).strip() in ("0", "1", "0.0", "1.0"):
             record.row.note(f"with a {OVERALL} of 0 or 1, which are trained like the rest (see `steerlm chat`)")
+        record = shortened(record, self.lengths.settings, self.encoder.tokenizer, self._excess)
         return [self.answered(record, record.answer)]
 
     def promptable(self, record: Record) -> list[Transcript]:
@@ -85,6 +94,9 @@ class Answers:
         record.require_text()
         require_answer(record, answer)
         return self._transcript(record, *self.encoder.supervised(record, answer, add_eos))
+
+    def _excess(self, record: Record) -> int:
+        return len(self.encoder.supervised(record, record.answer)[0]) - self.lengths.limit
 
     def rated(self, record: Record, answer: Answer | None) -> Transcript:
         """The answer that a preference is about, without earlier turns.
@@ -105,10 +117,7 @@ class Answers:
             rewards = [each.reward or 0.0 for each in record.tokenized]
         elif record.rejected is not None:
             sides = [self.rated(record, answer) for answer in (record.answer, record.rejected)]
-            rewards = [
-                default if record.row.fields.get(key) is None else numbers(record.row, key)[0]
-                for key, default in zip(_SIDES, default_rewards, strict=True)
-            ]
+            rewards = pair_rewards(record, default_rewards)
         else:
             raise record.row.error(
                 f"a pair needs prompt/chosen/rejected, but the row is {record.layout}; see model.data.columns"

@@ -61,6 +61,10 @@ class Encoder:
         self._end_ids = [id_ for id_ in dict.fromkeys([tokenizer.eos_token_id, *stop_ids]) if id_ is not None]
         self.stop_ids = list(self._end_ids)
         """The model's end tokens, and those of each chat format that the rows encoded so far have used."""
+        if settings.add_sep and not tokenizer.sep_token:
+            raise InputError(
+                "add_sep is set, but the tokenizer has no sep_token; write a marker in the prompt_template"
+            )
         bos = tokenizer.bos_token_id
         adds_bos = tokenizer.encode("a")[:1] == [bos] if settings.add_bos is None else settings.add_bos
         self._start = [bos] if adds_bos and bos is not None else []
@@ -187,7 +191,7 @@ class Encoder:
             with self._templating(record, messages) as template:
                 ids = encode(self.tokenizer, template.render(messages, for_generation=True))
             return Context(ids, template.end_strings, template.opening, template.padding)
-        return Context(self._raw(str(record.prompt or "")))
+        return Context(self._raw(self._raw_prompt(record)))
 
     def supervised(
         self, record: Record, answer: Answer | None, add_eos: bool | None = None
@@ -206,7 +210,7 @@ class Encoder:
             self._warn_of_template(record.row, flaw, "one made for training")
             return encode_spans(self.tokenizer, spans)
         _note_if_run_on(record)
-        return self._raw_spans([Span(str(record.prompt)), Span(str(answer), trained=True)], add_eos)
+        return self._raw_spans([Span(self._raw_prompt(record)), Span(str(answer), trained=True)], add_eos)
 
     def scored(self, record: Record, answer: Answer | None) -> list[int]:
         """The ids that a reward model reads: those that Transformers gives the whole text."""
@@ -223,7 +227,7 @@ class Encoder:
             with self._templating(record, messages) as template:
                 return encode(self.tokenizer, template.render(messages))
         _note_if_run_on(record)
-        return self._raw_spans([Span(f"{record.prompt or ''}{answer or ''}")], self.settings.append_eod)[0]
+        return self._raw_spans([Span(f"{self._raw_prompt(record)}{answer or ''}")], self.settings.append_eod)[0]
 
     def response(self, context: Context, ids: Sequence[int]) -> str:
         """The text of generated ids, without the token or string that ended them."""
@@ -233,6 +237,10 @@ class Encoder:
         ends = [text.find(end, max(last - len(end) + 1, 0)) for end in context.end_strings]
         text = text[: min((index for index in ends if index >= 0), default=len(text))]
         return text.removeprefix(context.opening).removesuffix(context.padding)
+
+    def _raw_prompt(self, record: Record) -> str:
+        is_separated = self.settings.add_sep and record.prompt and not record.whole
+        return f"{record.prompt or ''}{self.tokenizer.sep_token if is_separated else ''}"
 
     def _raw(self, text: str) -> list[int]:
         return self._raw_spans([Span(text)], end=False)[0]

@@ -31,6 +31,8 @@ class TextSettings(Settings):
     """Start raw text with the start token. Unset: if the tokenizer does so itself. It is never doubled."""
     add_eos: bool = True
     """End a raw answer with the end token."""
+    add_sep: bool = False
+    """End a raw prompt with the tokenizer's separator token."""
     append_eod: bool = False
     """Add the end token to raw text that a reward model scores, and to the answers of NeMo's DPO and KTO rows."""
     template_date: date = date(2024, 7, 26)
@@ -57,6 +59,14 @@ class DataSettings(TextSettings):
     """Joins the fields of NeMo's SFT rows. The label's placeholder comes last."""
     label_key: str = "output"
     """The field of those rows that is trained."""
+    apply_ftfy: bool = False
+    """Repair the rows' text with ftfy: wrongly decoded letters, HTML entities, curly quotes and ligatures."""
+    truncation_field: str | None = None
+    """Fields of NeMo's SFT rows, with commas between, that are cut in turn to fit a long row. Unset: `overlong`."""
+    truncation_method: Literal["right", "left"] | None = None
+    """Where those fields are cut. Set alone, it cuts `input`. Unset: `right`."""
+    sample: bool = False
+    """Repeat the rows until `max_steps`, if that is set, whatever `max_epochs` says."""
     max_seq_length: PositiveInt | None = None
     """The smaller of this and `model.encoder_seq_length` applies."""
     min_seq_length: PositiveInt = 1
@@ -69,6 +79,8 @@ class DataSettings(TextSettings):
     """Leave out an epoch's last, smaller batch."""
     validation_drop_last: bool = False
     """The same in validation."""
+    validation_shuffle: bool = False
+    """Draw the rows of `limit_val_batches` at random, the same ones each time. False takes the first."""
     validation_batch_size: PositiveInt | None = None
     """What `limit_val_batches` and `validation_drop_last` count in. Unset: the training batch size."""
 
@@ -79,6 +91,10 @@ class DataSettings(TextSettings):
                 "splits_string is not supported; give the validation rows in a file of their own, with --val"
             )
         return self
+
+    def truncated_fields(self) -> list[str]:
+        names = self.truncation_field or (self.truncation_method and "input") or ""
+        return [name.strip() for name in names.split(",") if name.strip()]
 
     @field_validator("data_prefix", mode="before")
     @classmethod

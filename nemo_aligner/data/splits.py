@@ -21,7 +21,7 @@ from nemo_aligner.errors import InputError
 # These choose the rows, their order or their place, and have no say in what a row becomes.
 _NOT_IN_ITEMS = {
     *("data_prefix", "splits_string", "n_chunks", "index_mapping_dir"),
-    *("shuffle", "drop_last", "validation_drop_last", "validation_batch_size"),
+    *("shuffle", "sample", "drop_last", "validation_drop_last", "validation_shuffle", "validation_batch_size"),
 }
 
 

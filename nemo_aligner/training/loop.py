@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from nemo_aligner.console import log
+from nemo_aligner.data.blend import shuffled
 from nemo_aligner.data.order import DataOrder, Position, rows_within
 from nemo_aligner.data.store import Lazy
 from nemo_aligner.errors import AlignerError, InputError, Signalled
@@ -252,4 +253,5 @@ class Loop:
         for split, dataset in self.algorithm.datasets.items():
             rows = rows_within(len(dataset.items), size, loop.limit_val_batches, data.validation_drop_last)
             if split != "train" and rows and loop.val_check_interval:
-                yield "val" if split == "validation" else f"val/{split}", dataset.items[:rows]
+                order = shuffled(len(dataset.items), self.settings.model.seed if data.validation_shuffle else None)
+                yield "val" if split == "validation" else f"val/{split}", Lazy(dataset.items.__getitem__, order[:rows])

@@ -34,7 +34,7 @@ class LoopSettings(Settings):
     limit_train_batches: CountOrFraction = 1.0
     """Batches in an epoch, or a fraction of them."""
     limit_val_batches: CountOrFraction = 1.0
-    """Batches in a validation, or a fraction of them. They are always the first ones."""
+    """Batches in a validation, or a fraction of them. They are the same ones each time."""
     gradient_clip_val: float | None = 1.0
     """Largest global gradient norm. 0 or null is off."""
     max_skipped_updates: PositiveInt = 3
@@ -161,4 +161,6 @@ class RunSettings(CommandSettings):
         steps = self.trainer.max_steps if self.loop.max_steps is None else self.loop.max_steps
         epochs = self.trainer.max_epochs if self.loop.max_epochs is None else self.loop.max_epochs
         steps, epochs = (None if limit == -1 else limit for limit in (steps, epochs))
-        return steps, 1 if steps is None and epochs is None else epochs
+        if steps is None:
+            return None, 1 if epochs is None else epochs
+        return steps, None if self.model.data.sample else epochs

@@ -9,6 +9,7 @@ from nemo_aligner.data.records import EMPTY_PROMPT, NemoChat, Record, Row, Turn
 from nemo_aligner.data.settings import DataSettings
 from nemo_aligner.errors import InputError
 
+SFT_LAYOUT = "NeMo input/output"
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
 
@@ -90,6 +91,8 @@ class PromptTemplate:
         if self._context == template:
             raise InputError(f"model.data.prompt_template must end with the label's placeholder, {{{self.label}}}")
         self.inputs = set(_PLACEHOLDER.findall(self._context))
+        if strays := set(settings.truncated_fields()) - {*self.inputs, self.label}:
+            raise InputError(f"model.data.truncation_field names {min(strays)!r}, which is not in the prompt_template")
         self.is_users_own = template != DataSettings.model_fields["prompt_template"].default
 
     def fits(self, row: Row) -> bool:
@@ -103,4 +106,4 @@ class PromptTemplate:
         if row.fields.get(self.label) is None:
             return Record(row, "NeMo input", prompt, unusable=unusable)
         answer = self._context[len(context) :] + field(row, self.label).strip(" ")
-        return Record(row, "NeMo input/output", prompt, answer, unusable=unusable)
+        return Record(row, SFT_LAYOUT, prompt, answer, unusable=unusable)

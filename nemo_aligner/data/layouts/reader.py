@@ -10,6 +10,7 @@ from nemo_aligner.data.layouts.names import ANSWERS, DIALOGUES, PAIRS, REQUESTS,
 from nemo_aligner.data.layouts.prompted import Keys
 from nemo_aligner.data.layouts.values import field, first_of
 from nemo_aligner.data.records import NO_TEXT, Record, Row
+from nemo_aligner.data.repair import repaired
 from nemo_aligner.data.settings import DataSettings
 from nemo_aligner.errors import InputError
 
@@ -32,7 +33,7 @@ class Layouts:
                 f"model.data.columns gives {unused[0]!r}, but the row is read as {record.layout}, which has no use for "
                 f"it. Choose another name, or leave out what is in its way by adding {rivals}"
             )
-        return record
+        return repaired(record) if self._settings.apply_ftfy else record
 
     def _recognise(self, row: Row) -> tuple[Record, Iterable[str | None]]:
         """The record, and the fields that its text came from."""
