@@ -34,7 +34,7 @@ def words(llama, tmp_path):
         ("sft model.optim.lr=${model.nope}", "model.optim.lr: Interpolation key 'model.nope' not found"),
         ("sft model.optim.lr=1,2", "is a sweep"),
         ("sft stray", "cannot read the override 'stray'"),
-        ("sft trainer.precision=16", "trainer.precision='16': input should be '32'"),
+        ("sft trainer.precision=64", "trainer.precision='64': input should be '32'"),
         ("sft trainer.sft.limit_val_batches=1.5", "a fraction between"),
         ("sft exp_manager.max_time_per_run=90", "DD:HH:MM:SS"),
         ("sft model.peft.peft_scheme=ptuning", "input should be 'none' or 'lora'"),

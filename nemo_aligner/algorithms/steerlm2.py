@@ -30,6 +30,7 @@ class SteerLM2Settings(RunSettings):
         (r"trainer\.sft\.(.+)", r"trainer.steerlm2.\1"),
         (r"model\.steerlm2\.((?:forward_)?micro_batch_size)", r"model.\1"),
     )
+    idle_keys = (r"model\.inference\..+|trainer\.sft\.inference_metrics(\..+)?",)
 
     trainer: SteerLM2TrainerSettings = SteerLM2TrainerSettings()
 

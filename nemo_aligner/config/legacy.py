@@ -68,6 +68,7 @@ _NO_EFFECT = (
     r"model\.data\.(chat|num_workers|skip_warmup|dataloader_type|shuffle_documents)",
     r"model\.data\.(pad_length_to_multiple_of|n_examples_per_chunk(\.\w+)?)",
     r"model\.dpo\.average_log_probs",
+    rf"model\.data\.validation_ds\.({ROW_KEYS})",  # validation rows are tokenised as training rows are
     r"model\.data\.(eod_mask_loss|reset_position_ids|reset_attention_mask)",
     r"(model\.data\.\w+_ds|data\.data)\.(memmap_workers|index_mapping_dir|hf_dataset|output_original_text|shuffle)",
     r"(model\.data\.\w+_ds|data\.data)\.(pad_to_max_length|packed_sequence)",

@@ -72,7 +72,7 @@ def load_settings(schema: type[C], overrides: Sequence[Override]) -> C:
     unused = tuple(f"{key}." for key in unused_keys(settings))
     ignored += [key for key in layers.changed() if f"{key}.".startswith(unused)]
     if ignored:
-        log.warning("these keys have no effect here: %s", ", ".join(ignored))
+        log.warning("these keys have no effect here: %s", ", ".join(sorted(set(ignored))))
     return settings
 
 
