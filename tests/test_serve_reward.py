@@ -19,6 +19,7 @@ from nemo_aligner.cli.main import main
 from nemo_aligner.data.attributes import ATTRIBUTES
 from tests import runs, tiny
 from tests.servers import Server, free_port, post
+from tests.upstream import run_script
 
 pytestmark = pytest.mark.slow
 
@@ -216,6 +217,9 @@ def test_upstreams_script_serves_attributes_for_steerlm_and_stops_on_sigint(llam
             assert main(["steerlm", "annotate", "--model", str(source), "--input", str(chats)]) == 0
             outputs.append(capsys.readouterr().out)
         assert outputs[0] == outputs[1] and "toxicity:" in outputs[0] and "quality:" not in outputs[0]
+        flags = "--input-file", chats, "--output-file", chats.with_name("labelled.jsonl"), "--model_name=reward_model"
+        assert run_script("data/steerlm/attribute_annotate.py", *flags, "--host=127.0.0.1", f"--port={port}") == 0
+        assert chats.with_name("labelled.jsonl").read_text() == outputs[0]
         assert server.end(signal.SIGINT) == 0
         assert "Traceback" not in server.log and not server.process.stdout.read()
 

@@ -13,35 +13,38 @@ ATTRIBUTES = (
     *("helpfulness", "correctness", "coherence", "complexity", "verbosity"),
 )
 VALUES = range(5)
+_STRENGTHS = range(-3, 5)
+"""In the rows of a pair, `quality` is how strongly the second is preferred."""
 RESPONSE_SCORES = ("log(P(a|x,y))", "log(P(y|x))", "log(Q(y|a,x))")
 """The fields of a SteerLM 2.0 response."""
 
 # An attribute model always reads these, whatever tokens the policy's template has.
-_RATED = ChatTokens(system_turn_start="<extra_id_0>", turn_start="<extra_id_1>", label_start="<extra_id_2>")
+EXTRA_IDS = ChatTokens(system_turn_start="<extra_id_0>", turn_start="<extra_id_1>", label_start="<extra_id_2>")
 
 
-def checked(values: Mapping[str, Any]) -> dict[str, int]:
+def checked(values: Mapping[str, Any], signed_quality: bool = False) -> dict[str, int]:
     """Raises ValueError for an unknown attribute or a value off the scale."""
     for name, value in values.items():
+        scale = _STRENGTHS if signed_quality and name == "quality" else VALUES
         if name not in ATTRIBUTES:
             raise ValueError(f"'{name}' is not an attribute; write name:value pairs out of {', '.join(ATTRIBUTES)}")
-        if str(value).strip().removesuffix(".0") not in map(str, VALUES):
-            raise ValueError(f"{name} is {value!r}, but must be a whole number from 0 to 4")
+        if str(value).strip().removesuffix(".0") not in map(str, scale):
+            raise ValueError(f"{name} is {value!r}, but must be a whole number from {scale[0]} to {scale[-1]}")
     return {name: int(float(values[name])) for name in ATTRIBUTES if name in values}
 
 
-def parse_label(label: str) -> dict[str, int]:
+def parse_label(label: str, signed_quality: bool = False) -> dict[str, int]:
     entries = (entry.partition(":") for entry in label.split(","))
-    return checked({name.strip().lower(): value.strip() for name, _, value in entries})
+    return checked({name.strip().lower(): value.strip() for name, _, value in entries}, signed_quality)
 
 
 def format_label(values: Mapping[str, int]) -> str:
     return ",".join(f"{name}:{values[name]}" for name in ATTRIBUTES if name in values)
 
 
-def label_values(row: Row, label: str) -> dict[str, int]:
+def label_values(row: Row, label: str, signed_quality: bool = False) -> dict[str, int]:
     try:
-        return parse_label(label)
+        return parse_label(label, signed_quality)
     except ValueError as error:
         raise row.error(f"in the label '{label}', {error}") from None
 
@@ -80,9 +83,9 @@ def with_answer(record: Record, text: str, label: str | None) -> Record:
 def text_to_rate(chat: NemoChat, turn: int) -> str:
     """What an attribute model reads to rate a turn: the dialogue so far without labels, and the start of one."""
     so_far = replace(chat, type=None, turns=chat.turns[: turn + 1])
-    spans = nemo_chat.spans(so_far, _RATED)
+    spans = nemo_chat.spans(so_far, EXTRA_IDS)
     closed = so_far.turns[-1].speaker != chat.mask
-    return "".join(span.text for span in spans[: -1 if closed else None]) + _RATED.label_start
+    return "".join(span.text for span in spans[: -1 if closed else None]) + EXTRA_IDS.label_start
 
 
 def turn_fields(turn: Turn) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import numpy as np
 from nemo_aligner.data.records import Record, Row, TeacherLogits, Tokenized
 from nemo_aligner.errors import InputError
 
-_IGNORED_LABEL = -100
+IGNORED_LABEL = -100
 
 
 class _ArrayUnpickler(pickle.Unpickler):
@@ -79,7 +79,7 @@ def packed_pairs(row: Row) -> Record:
         raise row.error(f"the pack has {len(ids)} sequences, but chosen and rejected ones must alternate")
     rewards = _array(row, "reward", kinds="iuf", length=len(ids)).tolist()
     sequences = tuple(
-        Tokenized(each.tolist(), (label != _IGNORED_LABEL).tolist(), reward)
+        Tokenized(each.tolist(), (label != IGNORED_LABEL).tolist(), reward)
         for each, label, reward in zip(ids, labels, rewards, strict=True)
     )
     return Record(row, "DPO packs", "", tokenized=sequences)

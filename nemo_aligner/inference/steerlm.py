@@ -110,7 +110,7 @@ def _regression_lines(settings: ToolSettings, rows: list[Row], world: World) -> 
     lines = []  # all of them first, so that a bad label leaves no partial output
     for row, chat in _rated_chats(settings, rows):
         for turn in _labelled_turns(chat):
-            values = label_values(row, str(chat.turns[turn].label))
+            values = label_values(row, str(chat.turns[turn].label), signed_quality=True)
             lines.append(
                 {"text": text_to_rate(chat, turn), "label": [values.get(name, _MISSING) for name in ATTRIBUTES]}
             )

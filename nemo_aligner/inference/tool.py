@@ -88,7 +88,7 @@ class Tool:
             raise InputError(f"the output {output} is also the input; name another file")
         if self.remaining and output.exists():
             rows = self.remaining(settings, rows, list(read_rows(str(output), cut_off_end=True)))
-        self._launch(settings, rows, partial(_write, output, appends=bool(self.remaining)))
+        self._launch(settings, rows, partial(write_lines, output, appends=bool(self.remaining)))
 
     def _settings(self, overrides: Sequence[Override]) -> ToolSettings:
         speak(is_first_process())
@@ -121,14 +121,14 @@ def _end_last_line(file: IO[bytes]) -> None:
             file.write(b"\n")
 
 
-def _write(path: Path, lines: Iterator[Line], appends: bool) -> None:
+def write_lines(path: Path, lines: Iterable[Line], appends: bool = False) -> None:
     """A file that is not added to is replaced only when its last line is written."""
     draft = path if appends or (path.exists() and not path.is_file()) else path.with_name(f".unfinished-{path.name}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         file = draft.open("a+b" if appends else "wb")
     except OSError as error:
-        raise InputError(f"cannot write to {path}: {error.strerror}; give another --output") from None
+        raise InputError(f"cannot write to {path}: {error.strerror}; name another output") from None
     count = 0
     try:
         with file:

@@ -44,7 +44,7 @@ def read_tokenizer(checkpoint: Checkpoint, section: Mapping[str, Any]) -> Any:
     """The one that the `tokenizer` section of NeMo's config names."""
     library, kind = section.get("library"), str(section.get("type"))
     if library == "sentencepiece" or (library is None and section.get("model")):
-        tokenizer = _sentencepiece(
+        tokenizer = read_sentencepiece(
             _artifact(checkpoint, section, "model" if section.get("model") else "tokenizer_model")
         )
     elif library == "megatron" and section.get("vocab_file") and section.get("merge_file"):
@@ -91,7 +91,7 @@ def _hugging_face(checkpoint: Checkpoint, name: str) -> Any:
         raise _unusable(checkpoint, str(error)) from None
 
 
-def _sentencepiece(region: Region) -> Any:
+def read_sentencepiece(region: Region) -> Any:
     """Transformers' usual way in needs the sentencepiece package, whose schema refuses all but the newest protobuf."""
     from transformers.convert_slow_tokenizer import SpmConverter
     from transformers.utils import sentencepiece_model_pb2_new

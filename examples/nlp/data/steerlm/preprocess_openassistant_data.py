@@ -1,0 +1,11 @@
+"""OpenAssistant as labelled dialogues, in train.jsonl and val.jsonl."""
+
+import sys
+
+from nemo_aligner.cli.scripts import run_function
+from nemo_aligner.prepare.flags import steerlm_flags
+from nemo_aligner.prepare.public import open_assistant
+
+if __name__ == "__main__":
+    typed = steerlm_flags(__doc__, "OpenAssistant/oasst1").parse_args()
+    sys.exit(run_function(lambda: open_assistant(typed.source, typed.folder, typed.system_prompt)))

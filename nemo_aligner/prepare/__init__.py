@@ -1,0 +1,1 @@
+"""What the data scripts in `examples/nlp/data` do."""

@@ -1,0 +1,31 @@
+"""Leaving out the dialogues that have nothing to train on within a length."""
+
+from pathlib import Path
+from typing import Any
+
+from nemo_aligner.data.attributes import EXTRA_IDS
+from nemo_aligner.data.dataset import Unusable, usable
+from nemo_aligner.data.encoder import Encoder
+from nemo_aligner.data.files import read_rows
+from nemo_aligner.data.layouts import Layouts
+from nemo_aligner.data.records import Record
+from nemo_aligner.data.settings import DataSettings
+from nemo_aligner.errors import InputError
+from nemo_aligner.inference.tool import write_lines
+
+
+def remove_long(name: str, output: Path, tokenizer: Any, length: int) -> None:
+    settings = DataSettings(chat_prompt_tokens=EXTRA_IDS)
+    layouts, encoder = Layouts(settings), Encoder(tokenizer, settings, default_tokens=EXTRA_IDS)
+
+    def check(unread: Record) -> None:
+        try:
+            record = layouts.read(unread.row)
+            _, trained = encoder.supervised(record, record.answer)
+        except InputError as error:
+            raise Unusable(f"that cannot be read ({str(error).removeprefix(f'{unread.row.where}: ')})") from None
+        if not any(trained[1:length]):
+            raise Unusable(f"with no trained token among their first {length}")
+
+    kept = usable("input", name, (Record(row, "dialogues", "") for row in read_rows(name)), check)
+    write_lines(output, (dict(record.row.fields) for record, _ in kept))

@@ -1,0 +1,110 @@
+"""Public data sets in NeMo's layouts. A `source` is a data set's hub name, or a folder with its files."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from nemo_aligner.data import nemo_chat
+from nemo_aligner.data.attributes import ATTRIBUTES, EXTRA_IDS, VALUES, as_chat, chat_fields, format_label, label_values
+from nemo_aligner.data.dataset import Unusable, usable
+from nemo_aligner.data.files import read_rows
+from nemo_aligner.data.layouts import Layouts
+from nemo_aligner.data.layouts.values import field
+from nemo_aligner.data.pairs import numbers
+from nemo_aligner.data.records import NemoChat, Record, Row, Turn
+from nemo_aligner.data.settings import DataSettings
+from nemo_aligner.inference.tool import Line, write_lines
+
+_FILES = {"train": "train.jsonl", "validation": "val.jsonl"}
+
+
+def helpsteer(source: str, folder: Path, system: str, attributes: Sequence[str] = ATTRIBUTES) -> None:
+    layouts = Layouts(DataSettings(columns={name: None for name in ATTRIBUTES if name not in attributes}))
+
+    def chats(rows: Iterable[Row]) -> Iterator[NemoChat]:
+        for row in rows:
+            if (chat := as_chat(layouts.read(row))).turns[-1].label is None:
+                raise row.error("the row has no ratings, such as 'helpfulness'")
+            yield chat
+
+    _write_splits(source, folder, system, chats)
+
+
+def helpsteer_preferences(source: str, folder: Path, system: str) -> None:
+    """Two adjacent rows for a pair. Both have its strength as `quality`, which is negative if the first is better."""
+    chats: dict[str, list[NemoChat]] = {split: [] for split in _FILES}
+    for row in read_rows(f"{source}:preference"):
+        label = f"quality:{numbers(row, 'preference_strength')[0]:g}"
+        label_values(row, label, signed_quality=True)
+        for key in ("response_1", "response_2"):
+            turns = Turn("User", field(row, "prompt")), Turn("Assistant", field(row, key), label)
+            chats["train" if field(row, "split") == "train" else "validation"].append(_chat(turns))
+    for split, file in _FILES.items():
+        _write_chats(folder / file, chats[split], system)
+
+
+def open_assistant(source: str, folder: Path, system: str) -> None:
+    _write_splits(source, folder, system, _threads)
+
+
+def _threads(rows: Iterable[Row]) -> Iterator[NemoChat]:
+    """A dialogue for each answer that no later answer follows. The rows are messages, each after its parent."""
+    threads: dict[str, tuple[Turn, ...]] = {}
+    parents: dict[str, str] = {}
+    for row in rows:
+        name, parent = field(row, "message_id"), field(row, "parent_id", "")
+        if parent and parent not in threads:
+            raise row.error(f"its parent, {parent!r:.60}, is not among the messages before it")
+        text, is_answer = field(row, "text"), field(row, "role") == "assistant"
+        turn = Turn("Assistant", text, _label(row)) if is_answer else Turn("User", text)
+        threads[name], parents[name] = (*threads.get(parent, ()), turn), parent
+    answers = [name for name, turns in threads.items() if turns[-1].speaker == "Assistant"]
+    followed = {parents.get(parents[name]) for name in answers}
+    return (_chat(threads[name]) for name in answers if name not in followed)
+
+
+def _label(row: Row) -> str | None:
+    """OpenAssistant's scores go from 0 to 1."""
+    labels: Any = row.fields.get("labels") or {"name": [], "value": []}
+    if not (isinstance(labels, Mapping) and labels.keys() >= {"name", "value"}):
+        raise row.error("'labels' must hold the lists 'name' and 'value'")
+    scores = zip(labels["name"], labels["value"], strict=False)
+    return format_label({name: round(value * VALUES[-1]) for name, value in scores}) or None
+
+
+def anthropic_hh(source: str, folder: Path) -> None:
+    """KTO's rows, two for a pair."""
+    layouts = Layouts(DataSettings(apply_chat_template=True))
+    for split in ("train", "test"):
+        name = f"{source}@{split}"
+        pairs = usable(split, name, map(layouts.read, read_rows(name)), _marked_rows)
+        write_lines(folder / f"{split}.jsonl", (line for _, lines in pairs for line in lines))
+
+
+def _marked_rows(record: Record) -> list[Line]:
+    if record.rejected is None:
+        raise record.row.error("the row must have the transcripts 'chosen' and 'rejected'")
+    if not isinstance(record.answer, list):
+        raise Unusable("whose Human and Assistant do not take turns")
+    lines = []
+    for preference, answer in (("chosen", record.answer), ("rejected", record.rejected)):
+        chat = as_chat(replace(record, answer=answer))
+        if not chat.turns[-1].text:
+            raise Unusable("with an empty answer")
+        prompt, whole = nemo_chat.prompt(chat, EXTRA_IDS), "".join(x.text for x in nemo_chat.spans(chat, EXTRA_IDS))
+        lines.append({"prompt": prompt, "response": whole[len(prompt) :], "preference": preference})
+    return lines
+
+
+def _chat(turns: tuple[Turn, ...]) -> NemoChat:
+    return NemoChat("", "User", "VALUE_TO_TEXT", turns)
+
+
+def _write_splits(source: str, folder: Path, system: str, chats: Callable[[Iterable[Row]], Iterable[NemoChat]]) -> None:
+    for split, file in _FILES.items():
+        _write_chats(folder / file, chats(read_rows(f"{source}@{split}")), system)
+
+
+def _write_chats(path: Path, chats: Iterable[NemoChat], system: str) -> None:
+    write_lines(path, (chat_fields(replace(chat, system=system)) for chat in chats))
