@@ -123,19 +123,19 @@ def packing(llama, tmp_path):
         for index, row in enumerate(tiny.pair_rows(9))
     ]
     words = [f"model.data.data_prefix={tiny.write_rows(tmp_path / 'pairs.jsonl', rows)}", f"+output_dir={tmp_path}/out"]
-    return rows, [*words, "+model.encoder_seq_length=64", f"+tokenizer_path={llama}", "+tokenizer_type=huggingface"]
+    return rows, [*words, "+model.encoder_seq_length=128", f"+tokenizer_path={llama}", "+tokenizer_type=huggingface"]
 
 
 @pytest.mark.parametrize("algorithm", ["first_fit_shuffle", "first_fit_decreasing"])
 def test_packs_hold_every_pair_in_nemos_format(llama, tmp_path, packing, algorithm):
     (rows, words), encode = packing, AutoTokenizer.from_pretrained(llama).encode
-    assert run_script(PACK, *words, "+pack_sizes=[128,300]", f"+packing_algorithm={algorithm}", "++model.seed=0") == 0
+    assert run_script(PACK, *words, "+pack_sizes=[160,300]", f"+packing_algorithm={algorithm}", "++model.seed=0") == 0
 
     def side(row, name, reward):
         prompt, ids = encode(row["prompt"]), encode(row["prompt"] + row[f"{name}_response"])
         return ids, [-100] * len(prompt) + ids[len(prompt) :], row.get(f"{name}_reward", reward)
 
-    for size in (128, 300):
+    for size in (160, 300):
         pairs = []
         for pack in np.load(tmp_path / f"out/packed_{size}_seed0.npy", allow_pickle=True):
             bounds = pack["seq_boundaries"]
@@ -151,9 +151,9 @@ def test_packs_hold_every_pair_in_nemos_format(llama, tmp_path, packing, algorit
 def test_packs_train_as_their_rows_do(llama, tmp_path, packing, monkeypatch):
     (rows, words), keys = packing, runs.SGD | {"model.global_batch_size": 9, "model.dpo.preference_loss": "rpo_sq"}
     monkeypatch.chdir(runs.ROOT)
-    assert run_script(PACK, "--config-path", "examples/nlp/gpt/conf", *words, "+pack_sizes=[128]") == 0
+    assert run_script(PACK, "--config-path", "examples/nlp/gpt/conf", *words, "+pack_sizes=[160]") == 0
     keys |= {"trainer.max_steps": 1}
-    packed = runs.train("dpo", llama, tmp_path / "packed", keys, rows=tmp_path / "out/packed_128_seed1234.npy")
+    packed = runs.train("dpo", llama, tmp_path / "packed", keys, rows=tmp_path / "out/packed_160_seed1234.npy")
     plain = runs.train("dpo", llama, tmp_path / "plain", keys, rows=rows)
     torch.testing.assert_close(runs.weights(packed.model), runs.weights(plain.model), **runs.TOLERANCE)
 
@@ -162,9 +162,9 @@ def test_packs_train_as_their_rows_do(llama, tmp_path, packing, monkeypatch):
     ("typed", "message"),
     [
         ("", "set all of"),
-        ("+pack_sizes=[128,20]", "a pack of 20 cannot hold"),
-        ("+pack_sizes=[128] +tokenizer_type=sentencepiece", "is no SentencePiece file"),
-        ("+pack_size=[128]", "Did you mean 'pack_sizes'?"),
+        ("+pack_sizes=[160,20]", "a pack of 20 cannot hold"),
+        ("+pack_sizes=[160] +tokenizer_type=sentencepiece", "is no SentencePiece file"),
+        ("+pack_size=[160]", "Did you mean 'pack_sizes'?"),
     ],
 )
 def test_a_mistake_in_packing_writes_nothing(tmp_path, packing, capsys, typed, message):

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from nemo_aligner.data import nemo_chat
+from nemo_aligner.data.answers import require_answer
 from nemo_aligner.data.attributes import ATTRIBUTES, EXTRA_IDS, VALUES, as_chat, chat_fields, format_label, label_values
 from nemo_aligner.data.dataset import Unusable, usable
 from nemo_aligner.data.files import read_rows
 from nemo_aligner.data.layouts import Layouts
+from nemo_aligner.data.layouts.transcripts import has_turns
 from nemo_aligner.data.layouts.values import field
 from nemo_aligner.data.pairs import numbers
 from nemo_aligner.data.records import NemoChat, Record, Row, Turn
@@ -69,8 +71,9 @@ def _label(row: Row) -> str | None:
     labels: Any = row.fields.get("labels") or {"name": [], "value": []}
     if not (isinstance(labels, Mapping) and labels.keys() >= {"name", "value"}):
         raise row.error("'labels' must hold the lists 'name' and 'value'")
-    scores = zip(labels["name"], labels["value"], strict=False)
-    return format_label({name: round(value * VALUES[-1]) for name, value in scores}) or None
+    scores = Row(dict(zip(labels["name"], labels["value"], strict=False)), row.where)
+    known = [name for name in ATTRIBUTES if name in scores.fields]
+    return format_label({name: round(numbers(scores, name)[0] * VALUES[-1]) for name in known}) or None
 
 
 def anthropic_hh(source: str, folder: Path) -> None:
@@ -85,13 +88,14 @@ def anthropic_hh(source: str, folder: Path) -> None:
 def _marked_rows(record: Record) -> list[Line]:
     if record.rejected is None:
         raise record.row.error("the row must have the transcripts 'chosen' and 'rejected'")
-    if not isinstance(record.answer, list):
+    if not isinstance(record.prompt, list):
         raise Unusable("whose Human and Assistant do not take turns")
     lines = []
     for preference, answer in (("chosen", record.answer), ("rejected", record.rejected)):
+        require_answer(record, answer)
+        if has_turns(str(answer)):
+            raise Unusable("whose transcripts part before their last turn")
         chat = as_chat(replace(record, answer=answer))
-        if not chat.turns[-1].text:
-            raise Unusable("with an empty answer")
         prompt, whole = nemo_chat.prompt(chat, EXTRA_IDS), "".join(x.text for x in nemo_chat.spans(chat, EXTRA_IDS))
         lines.append({"prompt": prompt, "response": whole[len(prompt) :], "preference": preference})
     return lines
