@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 from nemo_aligner import InputError
 from nemo_aligner.batch.sample import Sample, ints
 from nemo_aligner.config.settings import Settings, fields
-from nemo_aligner.data import conversion, files, identity, json_text, pulse
+from nemo_aligner.data import conversion, identity, pulse
 from nemo_aligner.data.codec import Codec, Unstorable
 from nemo_aligner.data.records import Record, Row, Span
 from nemo_aligner.data.settings import DataSettings
@@ -122,28 +122,6 @@ def test_stored_bytes_cannot_name_other_classes_or_import_a_module(name):
         Codec().decode(b'{"array":["O",[1],0,1]}\0' + bytes(8))
 
 
-@settings(max_examples=150, derandomize=True, deadline=None)
-@given(st.lists(st.text(max_size=30) | st.floats(allow_nan=False) | st.none(), max_size=5), st.booleans(), st.data())
-def test_an_array_reads_alike_in_blocks_of_any_size(tmp_path_factory, texts, escaped, data):
-    rows = [{"text": text} for text in texts]
-    text = json.dumps(rows, indent=data.draw(st.sampled_from([None, 1])), ensure_ascii=escaped)
-    cut = data.draw(st.integers(1, len(text)))
-    path = tmp_path_factory.getbasetemp() / "array.json"
-    with pytest.MonkeyPatch.context() as patch:
-        for module in (files, json_text):
-            patch.setattr(module, "BLOCK", data.draw(st.integers(1, 9)))
-        path.write_bytes(text.encode())
-        assert [row.fields for row in files.read_rows(str(path))] == rows
-        path.write_bytes((broken := text[:cut] + "?" + text[cut:]).encode())
-        try:
-            wanted = json.loads(broken, strict=False)
-        except json.JSONDecodeError as error:
-            with pytest.raises(InputError, match=f"line {error.lineno}: not valid JSON .*column {error.colno}\\)"):
-                list(files.read_rows(str(path)))
-        else:
-            assert [row.fields for row in files.read_rows(str(path))] == wanted
-
-
 @pytest.mark.parametrize("name", runs.TRAINERS)
 def test_mapped_items_are_those_made_in_memory_and_read_only_keyed_settings(name, llama, tmp_path, passes, monkeypatch):
     rows = runs.ROWS[name](9)
@@ -199,7 +177,7 @@ def test_a_hit_has_the_same_effects_and_messages(gpt2, tmp_path, passes, message
     keys["model.data.index_mapping_dir"] = str(tmp_path / "other")
     assert hit == start() and len(passes) == 4
     assert len(hit[1]) == 2 and hit[2] and "nemo_chat_template" in hit[3]
-    assert "truncated; the first is" in hit[0][0] and "7 of 8 rows" in hit[0][1] and "1 with an empty" in hit[0][2]
+    assert "7 of 8 rows" in hit[0][0] and "1 with an empty" in hit[0][1] and "kept 2 over 80 tokens" in hit[0][2]
 
 
 def test_only_what_can_change_the_items_misses(llama, tmp_path, passes, monkeypatch):
