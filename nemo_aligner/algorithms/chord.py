@@ -53,6 +53,9 @@ class CHORD(GRPO[CHORDSettings]):
         expert = training_records(*_expert_data(settings, given), "expert")
         return replace(super().cast(settings, given), more_records=expert or ())
 
+    def data_origins(self) -> dict[str, dict[str, str]]:
+        return super().data_origins() | {"expert": self.expert.origins}
+
     def step(self, step: Step[Prompt]) -> Report:
         self.mu, self.expert_tokens = self.settings.model.chord.mu(steps_done=step.number - 1), 0
         report = super().step(step)

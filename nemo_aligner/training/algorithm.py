@@ -190,6 +190,10 @@ class Algorithm(ABC, Generic[C, Item]):
     @abstractmethod
     def validate(self, items: Sequence[Item]) -> Report: ...
 
+    def data_origins(self) -> dict[str, dict[str, str]]:
+        """For the model card: each set of rows that the run reads, as `Dataset.origins`."""
+        return {split: dataset.origins for split, dataset in self.datasets.items()}
+
     def prepare_export(self) -> dict[str, Any]:
         """Called before the tokenizer is saved. Returns additions to the exported config.json."""
         return {}

@@ -18,7 +18,7 @@ class Cycle(Generic[Item]):
     def __init__(self, name: str, dataset: Dataset[Item], seed: int | None) -> None:
         self._name, self._dataset, self._seed = name, dataset, seed
         self._fingerprint, self.drawn = int(dataset.fingerprint[:15], 16), 0
-        self._order = -1, np.arange(0)
+        self._order, self.origins = (-1, np.arange(0)), dataset.origins
 
     def draw(self, count: int) -> list[Item]:
         items, drawn = self._dataset.items, []

@@ -1,4 +1,4 @@
-"""A run's result: `model/`, `adapter/` after LoRA, and a `.nemo` archive if one is asked for."""
+"""A run's result: `model/`, `adapter/` after LoRA, each with its card, and a `.nemo` archive if one is asked for."""
 
 import re
 from collections.abc import Iterable
@@ -15,14 +15,16 @@ from nemo_aligner.models.nemo.export import architecture_of
 from nemo_aligner.models.peft import write_adapter
 from nemo_aligner.models.source import ModelSource
 from nemo_aligner.training.algorithm import Algorithm
+from nemo_aligner.training.card import write_card
 from nemo_aligner.training.convert import write_model
 from nemo_aligner.training.folder import writing
 from nemo_aligner.training.settings import RunSettings
+from nemo_aligner.training.state import RunState
 
 _NAMED = re.compile(r"gpt_(sft|knowledge_distillation|\w+_actor)")
 
 
-def export(algorithm: Algorithm[Any, Any], folder: Path) -> Path:
+def export(algorithm: Algorithm[Any, Any], folder: Path, state: RunState) -> Path:
     """Collective. Returns the model's folder."""
     engine, settings, encoder = algorithm.engines["model"], algorithm.settings, algorithm.encoder
     source, target = engine.source, folder / "model"
@@ -37,6 +39,7 @@ def export(algorithm: Algorithm[Any, Any], folder: Path) -> Path:
         with writing(folder / "adapter") as staging:
             write_adapter(staging, source, trained, settings.model.peft.dropout)
             encoder.tokenizer.save_pretrained(staging)
+            write_card(staging, algorithm, state, is_adapter=True)
         log.info("wrote %s", folder / "adapter")
         weights = merged(source, trained)
     dtype = getattr(torch, settings.exp_manager.export_dtype)
@@ -44,6 +47,7 @@ def export(algorithm: Algorithm[Any, Any], folder: Path) -> Path:
         write_weights(staging, source, weights, dtype)
         write_config(staging, source, dtype, encoder.stop_ids, additions)
         encoder.tokenizer.save_pretrained(staging)
+        write_card(staging, algorithm, state, is_adapter=False)
     log.info("wrote %s", target)
     if settings.exp_manager.checkpoint_callback_params.save_nemo_on_train_end:
         write_model(ModelSource.open(ModelFiles(str(target))), archive_path(settings, folder), "nemo")

@@ -116,7 +116,7 @@ class Loop:
             return self._stopped(total)
         if stopped := self.stop.reason if is_unfinished else None:
             log.info("stopped by %s at step %d of %d", stopped, state.step, total)
-        return Result(self.folder, export(self.algorithm, self.folder), state.step, state.metrics, stopped)
+        return Result(self.folder, export(self.algorithm, self.folder, state), state.step, state.metrics, stopped)
 
     def _stopped(self, total: int) -> Result:
         return stopped_early(self.folder, self.state.step, self.state.metrics, str(self.stop.reason), total)
