@@ -4,6 +4,7 @@ import json
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -81,11 +82,7 @@ class Tool:
         if not settings.output_path:
             self._launch(settings, rows, _print)
             return
-        output = Path(settings.output_path).expanduser()
-        if output.is_dir():
-            raise InputError(f"the output {output} is a folder; name a file")
-        if output.exists() and output.samefile(Path(settings.input_path).expanduser()):
-            raise InputError(f"the output {output} is also the input; name another file")
+        output = checked_output(settings.output_path, settings.input_path)
         if self.remaining and output.exists():
             rows = self.remaining(settings, rows, list(read_rows(str(output), cut_off_end=True)))
         self._launch(settings, rows, partial(_write, output, appends=bool(self.remaining)))
@@ -121,7 +118,24 @@ def _end_last_line(file: IO[bytes]) -> None:
             file.write(b"\n")
 
 
+def checked_output(name: str, *inputs: str) -> Path:
+    output = Path(name).expanduser()
+    if output.is_dir():
+        raise InputError(f"the output {output} is a folder; name a file")
+    if output.exists() and any(
+        path.exists() and output.samefile(path) for path in map(Path.expanduser, map(Path, inputs))
+    ):
+        raise InputError(f"the output {output} is also the input; name another file")
+    return output
+
+
 def _write(path: Path, lines: Iterator[Line], appends: bool) -> None:
+    with writing_lines(path, appends) as write:
+        write(lines)
+
+
+@contextmanager
+def writing_lines(path: Path, appends: bool = False) -> Iterator[Callable[[Iterable[Line]], None]]:
     """A file that is not added to is replaced only when its last line is written."""
     draft = path if appends or (path.exists() and not path.is_file()) else path.with_name(f".unfinished-{path.name}")
     try:
@@ -130,14 +144,19 @@ def _write(path: Path, lines: Iterator[Line], appends: bool) -> None:
     except OSError as error:
         raise InputError(f"cannot write to {path}: {error.strerror}; give another --output") from None
     count = 0
+
+    def write(lines: Iterable[Line]) -> None:
+        nonlocal count
+        for line in lines:
+            file.write(json.dumps(line).encode() + b"\n")
+            file.flush()
+            count += 1
+
     try:
         with file:
             if appends:
                 _end_last_line(file)
-            for line in lines:
-                file.write(json.dumps(line).encode() + b"\n")
-                file.flush()
-                count += 1
+            yield write
         draft.replace(path)
     finally:
         if draft != path:
