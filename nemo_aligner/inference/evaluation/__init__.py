@@ -1,0 +1,1 @@
+"""`eval`: a model against its base, on held-out rows."""

@@ -1,0 +1,79 @@
+"""Means with 95% confidence intervals, where the independent unit is the prompt and not the row."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+
+_Z = NormalDist().inv_cdf(0.975)
+_FIRST_QUANTILES = (12.706205, 4.302653, 3.182446, 2.776445)  # where the series is too rough
+
+Bounds = tuple[float, float]
+
+
+class Observation(NamedTuple):
+    prompt: Hashable
+    total: float
+    weight: float = 1.0
+    """What `total` is a sum over, such as an answer's tokens."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    low: float | None
+    high: float | None
+    """Both are None if one prompt cannot tell."""
+
+
+def estimate(observations: Iterable[Observation], bounds: Bounds | None = None) -> Estimate:
+    """The totals' sum over the weights' sum. `bounds` are a share's, or those of a difference of shares."""
+    by_prompt: dict[Hashable, np.ndarray] = {}
+    for prompt, *numbers in observations:
+        by_prompt[prompt] = by_prompt.get(prompt, 0.0) + np.array(numbers, dtype=np.float64)
+    totals, weights = np.array(list(by_prompt.values())).T
+    value = float(totals.sum() / weights.sum())
+    if bounds:
+        return Estimate(value, *_agresti_coull(totals, weights, bounds))
+    return Estimate(value, *_jackknife(totals, weights)) if len(totals) > 1 else Estimate(value, None, None)
+
+
+def student_quantile(freedom: int) -> float:
+    """At 97.5%, by the Cornish-Fisher series."""
+    if freedom <= len(_FIRST_QUANTILES):
+        return _FIRST_QUANTILES[freedom - 1]
+    terms = (
+        (_Z**3 + _Z) / 4,
+        (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / 96,
+        (3 * _Z**7 + 19 * _Z**5 + 17 * _Z**3 - 15 * _Z) / 384,
+        (79 * _Z**9 + 776 * _Z**7 + 1482 * _Z**5 - 1920 * _Z**3 - 945 * _Z) / 92160,
+    )
+    return _Z + sum(term / freedom**power for power, term in enumerate(terms, 1))
+
+
+def _jackknife(totals: np.ndarray, weights: np.ndarray) -> Bounds:
+    """Student's interval, from leaving out one prompt at a time.
+
+    On its own it falls short of a long tail, which lengths and KL have, so Hall's transformation widens that side.
+    """
+    count, value = len(totals), totals.sum() / weights.sum()
+    without = (totals.sum() - totals) / (weights.sum() - weights)
+    influence = without.mean() - without
+    error, quantile = np.sqrt((count - 1) * (influence**2).mean()), student_quantile(count - 1)
+    below = above = quantile
+    if error and abs(skew := (influence**3).sum() / (influence**2).sum() ** 1.5) > 1e-6:
+        limits = 3 / skew * (np.cbrt(1 + skew * (np.array([quantile, -quantile]) - skew / 6)) - 1)
+        below, above = max(quantile, limits[0]), max(quantile, -limits[1])
+    return float(value - below * error), float(value + above * error)
+
+
+def _agresti_coull(totals: np.ndarray, weights: np.ndarray, bounds: Bounds) -> Bounds:
+    """The normal interval after adding about two prompts at each bound. It keeps a width when all rows agree."""
+    size = (weights**2).sum() / weights.sum()
+    repeats = np.append(np.ones(len(totals)), [_Z**2 / 2] * 2)
+    totals, weights = np.append(totals, size * np.array(bounds)), np.append(weights, [size] * 2)
+    centre = repeats @ totals / (repeats @ weights)
+    margin = _Z * np.sqrt(repeats @ (totals - centre * weights) ** 2) / (repeats @ weights)
+    return float(max(centre - margin, bounds[0])), float(min(centre + margin, bounds[1]))

@@ -1,0 +1,76 @@
+"""The figures of a reward model."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from nemo_aligner.batch.chunks import chunks
+from nemo_aligner.batch.sample import Ints
+from nemo_aligner.data.dataset import LengthRule, Unusable
+from nemo_aligner.data.pairs import pair_up
+from nemo_aligner.data.records import Record
+from nemo_aligner.engine.create import compute_dtype
+from nemo_aligner.inference.evaluation.figures import ROLES, SHARE, Evaluation, win
+from nemo_aligner.inference.evaluation.intervals import Observation
+from nemo_aligner.inference.evaluation.rows import HeldOut, prompt_of, report
+from nemo_aligner.inference.evaluation.settings import EvalSettings
+from nemo_aligner.losses.reward import merge
+from nemo_aligner.parallel.mesh import World
+from nemo_aligner.rewards.base import Response, Standardization, TokenReward
+from nemo_aligner.rewards.model import ModelReward
+from nemo_aligner.rewards.resolve import open_model
+
+
+class RankingComparison:
+    """Each model reads the text with its own tokenizer, as it does when it serves as a reward."""
+
+    def __init__(self, settings: EvalSettings, world: World, rows: HeldOut, result: Evaluation) -> None:
+        self.settings, self.world, self.result = settings, world, result
+        names, weights = filter(None, (result.model, result.base)), settings.reward.attribute_weights
+        self.models = [open_model(name, settings.reward, Standardization(), weights) for name in names]
+        if other := next((each for each in rows.records if not _is_side_or_pair(each)), None):
+            raise other.row.error("a reward model is evaluated on pairs; give prompt/chosen/rejected rows")
+        self.rows = replace(rows, records=list(pair_up(rows.records, by_label=False)))
+        model, limits = settings.model, [each.max_length for each in self.models]
+        limit = min(filter(None, (model.encoder_seq_length, model.data.max_seq_length, *limits)))
+        self._lengths = LengthRule(model.data, limit, max(each.vocab_size for each in self.models))
+        for each in self.models:
+            if isinstance(each, ModelReward):
+                model.check(each.source.spec, world.group.size)
+        self.pairs, tally = self.rows.convert(
+            "pairs", lambda record: True, lambda record: [self._sides(each, record) for each in self.models]
+        )
+        report([tally])
+
+    def _sides(self, model: TokenReward, record: Record) -> list[Ints]:
+        """Our reward models follow the length rule that they were trained under. A classifier has its own."""
+        sides = [
+            self._lengths.fit(record, model.encoder.scored(record, answer))
+            if isinstance(model, ModelReward)
+            else model.encode(Response(record, answer))
+            for answer in (record.answer, record.rejected)
+        ]
+        if np.array_equal(*sides):
+            raise Unusable(f"whose two sides are the same in their first {self._lengths.limit} tokens")
+        return sides
+
+    def run(self) -> None:
+        """Collective. Fills in the result."""
+        records, sides = [self.rows.records[index] for index in self.pairs], []
+        self.result.rows = [{"row": record.row.where} for record in records]
+        for number, (role, model) in enumerate(zip(ROLES, self.models, strict=False)):
+            model.start(
+                self.world, self.settings.model, compute_dtype(self.settings.trainer.precision, self.world.device)
+            )
+            texts = [side for row in self.pairs.values() for side in row[number]]
+            scores = [x for part in chunks(texts) for x in merge(model.rate(part), model.attribute_weights).tolist()]
+            pairs = list(chunks(scores, 2))
+            sides.append([Observation(prompt_of(each), win(*pair)) for each, pair in zip(records, pairs, strict=True)])
+            for line, (chosen, rejected) in zip(self.result.rows, pairs, strict=True):
+                line[role] = {"reward": chosen, "rejected_reward": rejected}
+        self.result.add("ranking_accuracy", sides, SHARE)
+
+
+def _is_side_or_pair(record: Record) -> bool:
+    """Text rows in twos are NeMo-Aligner's pairs, unless labels say otherwise."""
+    return record.rejected is not None or (record.layout == "text" and "label" not in record.row.fields)

@@ -1,0 +1,115 @@
+"""The held-out rows: reading them, and what can be measured on each."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import TypeVar
+
+from nemo_aligner.batch.sample import Sample
+from nemo_aligner.console import log
+from nemo_aligner.data.answers import Answers, Transcript
+from nemo_aligner.data.dataset import Rows, Tally, Unusable, attempt
+from nemo_aligner.data.pairs import is_good
+from nemo_aligner.data.records import NemoChat, Record
+from nemo_aligner.data.settings import DataSettings
+from nemo_aligner.data.sources import Records, training_records
+from nemo_aligner.errors import InputError
+
+T = TypeVar("T")
+
+_TRAINING_ROWS_CHECKED = 100_000
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    name: str
+    records: Sequence[Record]
+
+    @classmethod
+    def read(cls, data: DataSettings, given: Rows | None, most: int | None) -> "HeldOut":
+        split = min((name for name in data.data_prefix if name.startswith("validation")), default="validation")
+        if given is None and split not in data.data_prefix:
+            raise InputError(
+                "no rows were given, and --model is not from a run with validation data; pass --input FILE"
+            )
+        records = Records(data, split, {} if given is None else {split: given}, blends=False)
+        return cls(", ".join(source.name for source in records.sources), list(islice(records, most)))
+
+    def convert(
+        self, what: str, wanted: Callable[[Record], bool], convert: Callable[[Record], T]
+    ) -> tuple[dict[int, T], Tally]:
+        """By the record's place. Those that cannot be used are counted, as in training."""
+        kept, tally = {}, Tally(what, self.name)
+        for index, record in enumerate(self.records):
+            if wanted(record):
+                tally.count(record, outcome := attempt(convert, record))
+                if not isinstance(outcome, Unusable):
+                    kept[index] = outcome
+        return kept, tally
+
+    def count_trained_on(self, training: DataSettings) -> int:
+        """Of these rows, those whose prompt is in the run's training files. Nothing is tokenised."""
+        own = list(map(prompt_of, self.records))
+        unseen, count = set(own), 0
+        try:
+            for count, record in enumerate(islice(training_records(training, {}) or (), _TRAINING_ROWS_CHECKED), 1):  # noqa: B007
+                unseen.discard(prompt_of(record))
+        except InputError as error:
+            log.warning("cannot check whether the run trained on these rows: %s", error)
+        if count == _TRAINING_ROWS_CHECKED:
+            log.info("only the run's first %d training rows were searched for these prompts", count)
+        return sum(prompt not in unseen for prompt in own)
+
+
+def report(tallies: Iterable[Tally]) -> None:
+    """It is enough that some rows are usable for something."""
+    counted = [tally for tally in tallies if tally.layouts]
+    if not counted:
+        raise InputError("the rows have no good answers to take a loss on, and no responses are sampled for them")
+    max(counted, key=lambda tally: tally.kept).require_some()
+    for tally in counted:
+        tally.report()
+
+
+def prompt_of(record: Record) -> Hashable:
+    """Equal for rows that share a prompt. A row that marks off none stands for itself."""
+    if isinstance(chat := record.prompt, NemoChat):
+        return chat.system, chat.turns if chat.turns[-1].speaker == chat.mask else chat.turns[:-1]
+    if record.tokenized:
+        return tuple(tuple(each.ids) for each in record.tokenized)
+    return repr(record.prompt or (record.answer, record.rejected))
+
+
+def has_prompt(record: Record) -> bool:
+    return bool(record.prompt) and record.layout != "text" and not record.tokenized
+
+
+def has_answer(record: Record) -> bool:
+    """One that the model should find likely, so not one that is marked bad."""
+    if isinstance(chat := record.prompt, NemoChat):
+        return any(turn.text and turn.speaker != chat.mask for turn in chat.turns) and bool(chat.turns[-1].text)
+    if record.answer is None:
+        return record.layout == "text" or bool(record.tokenized)
+    try:
+        return record.rejected is not None or is_good(record.row)
+    except InputError:
+        return True
+
+
+@dataclass(frozen=True)
+class Answered:
+    """One sequence of a row, of which a pack has several."""
+
+    prompt: Hashable
+    answer: Sample
+    rejected: Sample | None = None
+
+    @classmethod
+    def all_of(cls, answers: Answers, record: Record) -> list["Answered"]:
+        def of(answer: Transcript) -> Answered:
+            by_ids = record.tokenized or not record.prompt
+            return cls(answer.last_answer.prompt.tobytes() if by_ids else prompt_of(record), answer)
+
+        if record.rejected is not None or (record.tokenized and record.tokenized[0].reward is not None):
+            return [replace(of(chosen), rejected=rejected) for chosen, rejected, _ in answers.pairs(record)]
+        return list(map(of, answers.supervised(record)))
