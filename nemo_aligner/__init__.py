@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from nemo_aligner.algorithms.spin import SPINTrainer
     from nemo_aligner.algorithms.steerlm2 import SteerLM2Trainer
     from nemo_aligner.inference import generate, score
+    from nemo_aligner.inference.evaluation.command import evaluate
     from nemo_aligner.losses.preference import Pairs
     from nemo_aligner.training.loop import Result
 
@@ -40,6 +41,7 @@ __all__ = [
     "SFTTrainer",
     "SPINTrainer",
     "SteerLM2Trainer",
+    "evaluate",
     "generate",
     "score",
 ]
@@ -60,6 +62,7 @@ _MODULES = {
     "RewardModelTrainer": "algorithms.rm",
     "SFTTrainer": "algorithms.sft",
     "Result": "training.loop",
+    "evaluate": "inference.evaluation.command",
     "generate": "inference",
     "score": "inference",
 }

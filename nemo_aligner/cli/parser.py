@@ -37,7 +37,8 @@ FLAGS = {
     "--input": Flag("input_path", "FILE", "rows, as JSON Lines or a JSON array"),
     "--output": Flag("output_path", "FILE", "where the lines go; by default, to standard output"),
     "--attributes": Flag("model.inference.attributes", "LABEL", "SteerLM values, such as helpfulness:4,verbosity:0"),
-    "--base": Flag("steerlm2.base_model", "NAME_OR_DIR", "the unconditioned model; by default, --model"),
+    "--base": Flag("steerlm2.base_model", "NAME_OR_DIR", "the model to compare with, or SteerLM's unconditioned one"),
+    "--json": Flag("as_json", "", "print JSON in place of text"),
     "--host": Flag("inference.host", "ADDRESS", "where to listen; any but the default, 127.0.0.1, needs a token"),
     "--port": Flag("inference.port", "N", "by default, 5555 for a reward model, 5556 for a critic, 8000 to generate"),
 }
@@ -67,6 +68,11 @@ COMMANDS = {
     ),
     "score": Command(
         "print a JSON line per row, with the reward that --model gives it", _INFERENCE, tool="inference.scoring.SCORE"
+    ),
+    "eval": Command(
+        "compare a model or a run with its base, on held-out rows",
+        ("--model", "--base", *_FILES, "--val", "--reward", "--devices", "--json"),
+        tool="inference.evaluation.command.EvalCommand",
     ),
     "topk": Command(
         "write a teacher's likeliest tokens, as rows for `distill`", _INFERENCE, tool="inference.topk.TOPK"
@@ -99,7 +105,7 @@ class _InOrder(argparse.Action):
     """Collects flags and overrides in one list, as they were typed."""
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, flag: str | None = None) -> None:
-        namespace.changes = [*namespace.changes, (flag, values)]
+        namespace.changes = [*namespace.changes, (flag, values if self.nargs != 0 else True)]
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -110,7 +116,8 @@ def build_parser() -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=command.help, description=command.help, epilog=_EPILOG, allow_abbrev=False)
         sub.set_defaults(changes=[])
         for flag in command.flags:
-            sub.add_argument(flag, action=_InOrder, metavar=FLAGS[flag].metavar, help=FLAGS[flag].help)
+            _, metavar, about = FLAGS[flag]
+            sub.add_argument(flag, action=_InOrder, nargs=None if metavar else 0, metavar=metavar, help=about)
         if command.trainer:
             sub.add_argument("--dry-run", action="store_true", help="print the layout, steps and memory, and stop")
         sub.add_argument("--config-path", default=".", metavar="DIR", help="the folder of --config-name")
@@ -144,7 +151,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         sys.exit(0 if asked else 2)
     marked = arguments[:1]
     for previous, argument in pairwise(arguments):
-        is_value = previous.startswith("--") and "=" not in previous and previous != "--dry-run"
+        is_value = previous.startswith("--") and "=" not in previous and previous not in ("--dry-run", "--json")
         is_override = arguments[0] in COMMANDS and not is_value and not argument.startswith("-")
         marked.append(f"--override={argument}" if is_override else argument)
     parser = build_parser()
