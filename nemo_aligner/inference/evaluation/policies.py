@@ -84,9 +84,10 @@ class Policies:
         """Collective. One model's weights are held at a time."""
         done: list[Measured] = []
         for role, model in zip(("model", "base"), self.models, strict=False):
+            if done:
+                gc.collect()
             done.append(self._measure(role, model.engine, done[0] if done else None))
             del model.engine
-            gc.collect()
         return done
 
     def _measure(self, role: str, engine: Engine, first: Measured | None) -> Measured:
