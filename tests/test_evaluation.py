@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from nemo_aligner import InputError, evaluate
@@ -154,7 +155,10 @@ def test_a_model_does_not_differ_from_itself(llama):
     ids=["tp2", "pp2-dp2", "megatron"],
 )
 def test_the_layout_makes_no_difference(compared, llama, other, keys):
-    found, expected = (dict(leaves(each.summary()["figures"])) for each in (compare(llama, other, keys), compared))
+    found, expected = (
+        {name: value for name, value in leaves(each.summary()["figures"]) if value is not None}
+        for each in (compare(llama, other, keys), compared)
+    )
     assert found == pytest.approx(expected, rel=1e-4, abs=1e-4)
 
 
@@ -199,6 +203,21 @@ def test_a_runs_config_chooses_no_code_to_run_and_no_variable_to_read(llama, tmp
     assert AutoTokenizer.from_pretrained(llama).decode(result.rows[0]["prompt_ids"]) == "${oc.env:HOME} a"
     assert "reward" not in result.figures and any("pass --reward" in message for message in messages)
     assert "cut off at 3 tokens" in str(result) and "[one prompt]" in str(result)
+
+
+@pytest.mark.parametrize("part", ["", "adapter"])
+def test_a_lora_run_is_compared_with_the_weights_that_it_froze(llama, tmp_path, part):
+    trained = runs.train("dpo", llama, tmp_path, runs.LORA, {"model.optim.lr": 1e-2}, val=PAIRS)
+    result = evaluate(tmp_path / part, PAIRS, overrides=NO_RESPONSES)
+    adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(llama), tmp_path / "adapter")
+    tokenizer, (answer,) = AutoTokenizer.from_pretrained(llama), result.rows[0]["answers"]
+    ids = tokenizer.encode(PAIRS[0]["prompt"]), tokenizer.encode(PAIRS[0]["chosen"] + "<|im_end|>")
+    expected = [runs.transformers_sum(adapted, *ids).item()]
+    with adapted.disable_adapter():
+        expected.append(runs.transformers_sum(adapted, *ids).item())
+    assert [answer[role]["logprob"] for role in ("model", "base")] == pytest.approx(expected, abs=1e-3)
+    assert abs(expected[0] - expected[1]) > 0.1
+    assert result.figures["preference_accuracy"].model.value == pytest.approx(trained.metrics["val/acc"])
 
 
 def test_a_reward_models_ranking_accuracy(reward_model):
@@ -251,9 +270,9 @@ def test_ids_that_only_the_model_can_sample_are_left_out_of_kl(llama, teacher):
         ("--model {llama}", "pass --input FILE"),
         ("--model {llama} --input {rows} --base {gpt2}", "has another vocabulary"),
         ("--model {llama} --input {rows} --base {rm}", "a language model is needed"),
-        ("--model {rm} --input {rows} --base {llama}", "has no reward head"),
+        ("--model {rm} --input {pairs} --base {llama}", "has no reward head"),
         ("--model {rm} --input {rows}", "is evaluated on pairs"),
-        ("--model {rm} --input {rows} --reward math", "no responses for --reward"),
+        ("--model {rm} --input {pairs} --reward math", "no responses for --reward"),
         ("--model {llama} --input {rows} --reward math eval.num_responses=0", "scores sampled responses"),
         ("--model {llama} --input {rows} --output {rows}", "is also the input"),
         ("--model {llama} --input {rows} --output {rows}/out", "cannot write to"),
@@ -266,6 +285,7 @@ def test_a_mistake_is_refused_before_weights_load(
 ):
     monkeypatch.delattr(ModelSource, "load")
     rows = tiny.write_rows(tmp_path / "rows.jsonl", tiny.chat_rows(2))
-    assert main(["eval", *typed.format(llama=llama, gpt2=gpt2, rm=reward_model, rows=rows).split()]) == 2
+    pairs = tiny.write_rows(tmp_path / "pairs.jsonl", PAIRS)
+    assert main(["eval", *typed.format(llama=llama, gpt2=gpt2, rm=reward_model, rows=rows, pairs=pairs).split()]) == 2
     printed = capsys.readouterr()
     assert printed.out == "" and message in printed.err.splitlines()[-1]

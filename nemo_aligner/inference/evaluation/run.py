@@ -1,5 +1,6 @@
 """What the run that made a model says about how to evaluate it."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,9 +25,9 @@ class Run:
 
     @classmethod
     def of(cls, model: str) -> "Run | None":
-        """Given a run's folder or its `model/`."""
+        """Given a run's folder, its `model/`, or its `adapter/`, which is merged into `model/`."""
         path = Path(model).expanduser().absolute()
-        folder = path.parent if path.name == "model" and (path / "config.json").is_file() else path
+        folder = path.parent if path.name in ("model", "adapter") and not (path / "config.yaml").exists() else path
         config = folder / "config.yaml"
         if not config.is_file() or (folder / "config.json").exists():
             return None
@@ -39,7 +40,7 @@ class Run:
             return None
         if not (folder / "model").is_dir():
             raise InputError(f"the run in {folder} has no model yet; repeat its command to finish it")
-        return cls(folder, str(Path(model) / "model") if folder == path else model, keys)
+        return cls(folder, os.path.normpath(Path(model, "" if folder == path else "..", "model")), keys)
 
     @property
     def start(self) -> str:
