@@ -115,7 +115,9 @@ def assert_same_run(run, expected, exact=False):
         for name in names:
             close = wanted[name] if exact else pytest.approx(wanted[name], rel=1e-4, abs=1e-5)
             assert line[name] == close, f"{name} at step {line['step']}"
-    ours, theirs = ([line["response"] for line in lines(Path(each) / "samples.jsonl")] for each in (run, expected))
+    ours, theirs = (
+        [(line["prompt"], line["response"]) for line in lines(Path(each) / "samples.jsonl")] for each in (run, expected)
+    )
     assert ours == theirs
     tolerance = {"rtol": 0, "atol": 0} if exact else TOLERANCE
     torch.testing.assert_close(weights(Path(run) / "model"), weights(Path(expected) / "model"), **tolerance)

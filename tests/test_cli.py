@@ -71,6 +71,7 @@ def words(llama, tmp_path):
         ("sft trainer.num_nodes=2", "needs a launcher"),
         ("sft --train nowhere.jsonl", "the data file nowhere.jsonl does not exist"),
         ("sft --model ./nowhere", "the model folder ./nowhere does not exist"),
+        ("sft model.encoder_seq_length=4", "is usable: 8 longer than"),
         ("sft --config-name nowhere", "there is no config"),
         ("rm", "needs prompt/chosen/rejected rows"),
         ("ppo", "no reward was given"),

@@ -11,6 +11,7 @@ from nemo_aligner import InputError
 from nemo_aligner.data.files import Row, read_rows
 from nemo_aligner.data.layouts import Layouts
 from nemo_aligner.data.settings import DataSettings
+from nemo_aligner.training.loop import Loop
 from tests import runs, tiny
 
 
@@ -87,7 +88,7 @@ def test_a_bad_row_names_its_file_and_line(llama, tmp_path, line, problem):
 
 
 @pytest.mark.parametrize("algorithm", runs.TRAINERS)
-def test_one_rule_for_an_overlong_row(llama, tmp_path, warnings_, algorithm):
+def test_one_rule_for_an_overlong_row(llama, tmp_path, monkeypatch, warnings_, algorithm):
     fits = {"prompt": "a", "chosen": " cat", "rejected": " dog", "wanted": "e"}
     rows = [
         fits,
@@ -102,9 +103,11 @@ def test_one_rule_for_an_overlong_row(llama, tmp_path, warnings_, algorithm):
         keys = {"trainer.max_steps": 1, "model.encoder_seq_length": 60, "model.data": keys}
         return runs.train(algorithm, llama, tmp_path / name, keys, rows=rows, **teacher).metrics
 
+    announced, run = [], Loop.run
+    monkeypatch.setattr(Loop, "run", lambda self: announced.extend(warnings_) or run(self))
     metrics = train("drop", rows)
     assert metrics["train/consumed_samples"] == 1 and math.isfinite(metrics["train/loss"])
-    assert "dropped 1 longer than" in warnings_[0] and "row 2" in warnings_[0]
+    assert "dropped 1 longer than" in announced[0] and "row 2" in announced[0]
     assert train("cut", rows, overlong="truncate")["train/consumed_samples"] == 2
     with pytest.raises(InputError, match=r"row 2: \d+ tokens, over the limit"):
         train("error", rows, overlong="error")

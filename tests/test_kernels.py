@@ -96,6 +96,9 @@ def test_packed_rows_attend_as_they_do_alone(use_varlen, monkeypatch, backend):
         attend(*(x[path].transpose(0, 1) for x in inputs), is_causal=True, enable_gqa=True) for path in batch.paths
     ]
     alone = torch.cat(alone, 1).transpose(0, 1)
+    edited = [x.detach().index_fill(0, batch.paths[2], 9.0) for x in inputs]  # the row that shares no prefix
+    before, after = (getattr(attention.TreeAttention(batch.segments), backend)(*each) for each in (inputs, edited))
+    assert [before[path].equal(after[path]) for path in batch.paths] == [True, True, False, True]
     grad = torch.randn_like(alone)
     actual, expected = ((x, *torch.autograd.grad(x, inputs, grad)) for x in (packed, alone))
     torch.testing.assert_close(actual, expected, **runs.TOLERANCE)

@@ -108,6 +108,27 @@ def test_every_algorithm_matches_one_uninterrupted_process(run, tmp_path, algori
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("algorithm", runs.TRAINERS)
+def test_accumulation_and_ranks_change_neither_the_loss_nor_the_gradient(run, algorithm):
+    """Eight rows of very unequal length, in one update whose gradient is read off the weights."""
+    keys = runs.one_step(algorithm) | {"model.micro_batch_tokens": 100_000}
+    if algorithm in runs.GROUPED:
+        keys |= {f"model.{algorithm}.num_rollout_samples": 8}
+    if algorithm in ("grpo", "ppo"):
+        keys |= {"model.global_batch_size": 24 if algorithm == "grpo" else 8}
+
+    def update(sizes):
+        out = run(algorithm, "llama", keys, sizes)
+        assert runs.series(out, "train/consumed_samples") == [8] and runs.series(out, "train/grad_norm")[0] > 1e-2
+        losses = [loss for name in ("train/loss", "train/critic_loss") for loss in runs.series(out, name)]
+        return losses, {name: weight / runs.STEP_RATE for name, weight in runs.weights(out / "model").items()}
+
+    whole = update({})
+    for sizes in (layout(micro_batch_size=4), layout(micro_batch_size=1), layout(dp=2)):
+        torch.testing.assert_close(update(sizes), whole, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(LAYOUTS.keys() - EVERY_AXIS))
 @pytest.mark.parametrize("algorithm", BASIC)
 def test_further_layouts(run, algorithm, name):
@@ -153,6 +174,18 @@ def test_the_critic_may_have_another_layout(run):
 def test_a_rank_without_rows_in_a_step(run, algorithm):
     rows = runs.ROWS[algorithm](9)  # the second step has one row
     runs.assert_same_run(run(algorithm, "llama", layout(dp=3), rows=rows), run(algorithm, "llama", rows=rows))
+
+
+def rewards_one_response(prompts):
+    return [1, *[None] * (len(prompts) - 1)]
+
+
+def test_a_rank_whose_responses_are_all_unusable(llama, tmp_path):
+    def train(name, sizes):
+        return runs.train("rs", llama, tmp_path / name, SGD, sizes, reward=rewards_one_response).out
+
+    runs.assert_same_run(train("two", layout(dp=2)), train("one", {}))
+    assert min(runs.series(tmp_path / "two", "train/grad_norm")) > 0
 
 
 @pytest.mark.slow

@@ -121,10 +121,10 @@ def test_a_monitor_that_is_not_logged_is_refused(llama, tmp_path):
         )
 
 
-def test_an_overfitted_model_stops_by_itself_here_and_in_transformers(tmp_path):
-    model = tiny.make_model(
-        tmp_path / "model", tokenizer=tiny.make_tokenizer(eos="</s>", pad_token="</s>"), initializer_range=0.05
-    )
+@pytest.mark.parametrize("end", ["</s>", "<|im_end|>"], ids=["another-marker-ends-a-turn", "the-pad-token-ends-a-turn"])
+def test_an_overfitted_model_stops_by_itself_here_and_in_transformers(tmp_path, end):
+    tokenizer = tiny.make_tokenizer(eos=end, pad_token=end)
+    model = tiny.make_model(tmp_path / "model", tokenizer=tokenizer, initializer_range=0.05, num_hidden_layers=2)
     rows = [{"messages": [tiny.user(word), tiny.assistant(f"{word} is {word}")]} for word in tiny.WORDS[:8]]
     result = runs.train("sft", model, tmp_path / "run", {"trainer.max_steps": 150, "model.optim.lr": 5e-3}, rows=rows)
     lines = generate(result.model, rows, overrides=["model.inference.sampling_params.use_greedy=true"])

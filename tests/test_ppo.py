@@ -1,15 +1,20 @@
 """PPO against hand-worked values, and against one step written out with Transformers' models."""
 
+import shutil
+
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig
 
 from nemo_aligner import InputError, score
 from nemo_aligner.batch.outputs import Outputs
 from nemo_aligner.batch.sample import ints
+from nemo_aligner.engine.torch_engine import TorchEngine
 from nemo_aligner.losses.advantages import generalised_advantages, normalise
 from nemo_aligner.losses.base import Objective
+from nemo_aligner.losses.policy_gradient import clipped_surrogate
 from nemo_aligner.losses.ppo import ClippedPolicyLoss, ClippedValueLoss, PolicySample, ValueSample, ValueScale
+from nemo_aligner.rollout.base import Completion
 from nemo_aligner.rollout.local import LocalSampler
 from tests import runs, tiny
 
@@ -112,6 +117,57 @@ def test_the_first_update_is_on_policy_and_the_sampler_keeps_up(gpt2, tmp_path):
     assert max(runs.series(out, "rollout/logprob_gap")) < 1e-4
     first, *later = runs.series(out, "train/init_policy_kl")
     assert first == 0 and min(later) > 1e-3
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "grpo", "chord"])
+def test_each_tokens_ratio_is_1_in_the_first_of_several_updates(gpt2, tmp_path, monkeypatch, algorithm):
+    """An update is two micro-batches of one response, and the old log-probs come from batches of five."""
+    ratios = []
+    for module in ("ppo", "policy_gradient"):
+        monkeypatch.setattr(
+            f"nemo_aligner.losses.{module}.clipped_surrogate",
+            lambda ratio, *others: ratios.append(ratio.detach()) or clipped_surrogate(ratio, *others),
+        )
+    keys = {"trainer.max_steps": 1, "model.global_batch_size": 2, "model.optim.lr": 1e-3}
+    keys |= runs.layout(micro_batch_size=1, forward_micro_batch_size=5)
+    runs.train(algorithm, gpt2, tmp_path, keys, runs.own_keys(algorithm, mask_unfinished=False))
+    first, later = ((torch.cat(part) - 1).abs().max() for part in (ratios[:2], ratios[2:]))
+    assert first < 1e-5 and later > 1e-3
+
+
+@pytest.mark.parametrize("masked", [True, False])
+def test_hand_worked_returns_for_each_way_that_a_response_ends(llama, tmp_path, monkeypatch, masked):
+    """With lambda 1 and no KL yet, a return is the reward, halved for each token that follows."""
+    tokenizer, folder = AutoTokenizer.from_pretrained(llama), shutil.copytree(llama, tmp_path / "start")
+    GenerationConfig(eos_token_id=tokenizer.encode("<|im_end|><|im_start|>")).save_pretrained(folder)
+    expected = {
+        " the cat<|im_end|>": [1.75, 3.5, 7],
+        "<|im_end|>": [-1],
+        " cat<|im_start|>": [1.5, 3],
+        " a cat dog the": [1.625, 3.25, 6.5, 13],
+    }
+    scripts, batches, update = [tokenizer.encode(text) for text in expected], {}, TorchEngine.forward_backward
+
+    def generate(self, requests):
+        stop_ids = requests[0].stopping.stop_ids
+        return [
+            Completion(request, ints(ids), torch.zeros(len(ids)), ids[-1] in stop_ids, self.version)
+            for request, ids in zip(requests, scripts, strict=True)
+        ]
+
+    def forward_backward(self, samples, loss):
+        batches[type(loss)] = {tokenizer.decode(each.answer.tolist()): each for each in samples}
+        return update(self, samples, loss)
+
+    monkeypatch.setattr(LocalSampler, "generate", generate)
+    monkeypatch.setattr(TorchEngine, "forward_backward", forward_backward)
+    keys = {"trainer.max_steps": 1, "trainer.ppo": {"discount_factor": 0.5, "gae_lambda": 1}}
+    keys |= runs.own_keys("ppo", mask_unfinished=masked, sampling_params={"end_strings": []})
+    reward = lambda completions: [len(text) - 1 for text in completions]  # noqa: E731
+    runs.train("ppo", folder, tmp_path / "run", keys, rows=tiny.prompt_rows(4), reward=reward)
+    returns = {text: each.returns.tolist() for text, each in batches[ClippedValueLoss].items()}
+    assert returns == {text: pytest.approx(values, abs=1e-5) for text, values in expected.items()}
+    assert batches[ClippedPolicyLoss].keys() == set(list(expected)[: 3 if masked else 4])
 
 
 def test_a_withheld_weight_sync_raises_a_warning(llama, tmp_path, monkeypatch, warnings_):

@@ -145,16 +145,27 @@ def test_kto_matches_trl(llama, tmp_path, monkeypatch):
     ("family", "keys", "within"),
     [
         ("llama", {}, 1e-6),
+        ("gpt2", {}, 1e-6),
         ("gpt2", runs.LORA, 1e-6),
         ("llama", {"model.dpo.log_prob_forward_micro_batch_size": 1}, 1e-4),
     ],
-    ids=["full", "lora-with-dropout-in-the-config", "packed-otherwise"],
+    ids=["full", "dropout-in-the-config", "lora-with-dropout-in-the-config", "packed-otherwise"],
 )
 def test_dpo_starts_at_ln_2(request, tmp_path, family, keys, within):
     out = runs.train("dpo", request.getfixturevalue(family), tmp_path, keys, val=tiny.pair_rows(5, seed=1)).out
     for split in ("train", "val"):
         assert runs.series(out, f"{split}/loss")[0] == pytest.approx(LN2, abs=within)
-        assert runs.series(out, f"{split}/rewards_all_std")[0] == pytest.approx(0, abs=within)
+        for name in ("rewards_chosen_mean", "rewards_rejected_mean", "rewards_all_std"):
+            assert runs.series(out, f"{split}/{name}")[0] == pytest.approx(0, abs=within)
+
+
+def test_dpo_is_at_ln_2_with_reference_scores_from_a_checkpoint(llama, tmp_path, monkeypatch):
+    rows, keys = tiny.pair_rows(8), runs.SGD | {"model.optim.lr": 1e-30, "model.data.shuffle": False}
+    runs.train("dpo", llama, tmp_path, keys, {"trainer.max_steps": 1}, rows=rows)
+    monkeypatch.setattr(TorchEngine, "forward", None)
+    metrics = runs.train("dpo", llama, tmp_path, keys, {"trainer.max_steps": 2}, rows=rows).metrics
+    found = [metrics[f"train/{name}"] for name in ("loss", "rewards_chosen_mean", "rewards_rejected_mean")]
+    assert found == pytest.approx([LN2, 0, 0], abs=1e-6)
 
 
 def test_dpo_learns_with_its_defaults_and_scores_each_pair_once_without_a_second_model(llama, tmp_path, monkeypatch):

@@ -81,9 +81,10 @@ def run_until_killed(words, folder, moment):
     [
         ("sft", "save 4", ["trainer.precision=bf16", "model.hidden_dropout=0.1"]),
         ("rm", "step 6", []),
+        pytest.param("ppo", "step 4", ["trainer.ppo.val_check_interval=3"], marks=pytest.mark.slow),
         ("ppo", "step 4", ["--devices=4", "model.pipeline_model_parallel_size=2", "trainer.ppo.trt_llm.reshard=true"]),
     ],
-    ids=["sft-bf16-during-a-save", "rm", "ppo-pp2-dp2"],
+    ids=["sft-bf16-during-a-save", "rm", "ppo-3-and-3", "ppo-pp2-dp2"],
 )
 def test_a_killed_run_ends_bit_identical(llama, tmp_path, algorithm, moment, extra):
     assert main(arguments(algorithm, llama, tmp_path, "whole", *extra)) == 0

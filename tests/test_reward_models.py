@@ -1,6 +1,7 @@
 """Reward-model losses against hand-worked values, and exports against Transformers."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -9,9 +10,11 @@ from transformers import AutoModel, AutoModelForSequenceClassification, AutoToke
 from nemo_aligner import InputError, score
 from nemo_aligner.batch.outputs import Outputs
 from nemo_aligner.batch.sample import ints
+from nemo_aligner.cli.main import main
 from nemo_aligner.losses.base import Objective
 from nemo_aligner.losses.reward import BradleyTerryLoss, LabelledSample, RankedSample, RegressionLoss
 from tests import runs, tiny
+from tests.servers import free_port
 from tests.tiny import assistant, user
 
 ONE_TOKEN = {"tokens": ints([1]), "sources": ints([0])}
@@ -73,6 +76,17 @@ def test_it_learns_and_validation_agrees_with_score(llama, tmp_path):
     lines = score(result.model, held_out)
     assert result.metrics["val/acc"] == pytest.approx(sum(x["reward"] > x["rejected_reward"] for x in lines) / 20)
     assert result.metrics["val/acc"] >= 0.85
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tuning", [{}, runs.LORA], ids=["full", "lora"])
+def test_a_new_process_gives_the_scores_that_the_trainer_last_saw(llama, tmp_path, tuning):
+    pair = tiny.write_rows(tmp_path / "pair.jsonl", tiny.pair_rows(1, seed=1))
+    result = runs.train("rm", llama, tmp_path / "run", tuning, {"model.optim.lr": 1e-2}, val=pair)
+    printed, _ = runs.start_command("score", "--model", result.model, "--input", pair).communicate(timeout=120)
+    for side, name in (("chosen", "reward"), ("rejected", "rejected_reward")):
+        start, end = runs.series(result.out, f"val/rewards_{side}_mean")
+        assert json.loads(printed)[name] == pytest.approx(end, abs=1e-5) and abs(end - start) > 1e-3
 
 
 def test_adjacent_text_rows_are_pairs(llama, tmp_path):
@@ -145,16 +159,25 @@ def test_a_head_is_kept_for_ranking_and_on_request(reward_model, llama, tmp_path
         runs.train("rm", llama, tmp_path / "none", keep)
 
 
-def test_a_missing_head_is_an_error(llama, tmp_path):
-    with pytest.raises(InputError, match="has no reward head"):
-        score(llama, ["a"])
-    folder = tiny.make_model(tmp_path)
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "score --model {headless} --input {rows}",
+        "serve reward --model {headless} --port {port}",
+        "ppo --model {llama} --train {rows} --reward {headless} --out {out}",
+        "grpo --model {llama} --train {rows} --reward {headless} --out {out}",
+    ],
+    ids=lambda typed: typed.split()[0],
+)
+def test_a_missing_head_is_an_error(llama, tmp_path, capsys, typed):
+    folder, rows = tiny.make_model(tmp_path / "headless"), tiny.write_rows(tmp_path / "rows.jsonl", tiny.pair_rows(2))
+    words = typed.format(headless=folder, llama=llama, rows=rows, out=tmp_path / "run", port=free_port()).split()
+    assert main(words) == 2 and "has no reward head" in capsys.readouterr().err
     config = json.loads((folder / "config.json").read_text())
     for card in ({}, {"nemo_aligner": {"attribute_weights": [1, 1]}}):
         claim = {"architectures": ["LlamaForSequenceClassification"], **card}
         (folder / "config.json").write_text(json.dumps(config | claim))
-        with pytest.raises(InputError, match=r"lack .*score\.weight"):
-            score(folder, ["a"])
+        assert main(words) == 2 and re.search(r"lack .*score\.weight", capsys.readouterr().err)
 
 
 def test_a_kept_head_that_would_read_text_differently_is_pointed_out(llama, tmp_path, warnings_):
