@@ -112,7 +112,7 @@ def _settings(algorithm: Algorithm[Any, Any]) -> Iterator[tuple[str, Any]]:
             continue
         items = value if isinstance(value, list) else [value]
         if _NAMES.fullmatch(key):
-            yield key, list(map(public_name, value)) if isinstance(value, list) else value and public_name(value)
+            yield key, list(map(public_name, value)) if isinstance(value, list) else value and public_name(str(value))
         elif _TEXT.fullmatch(key) or all(isinstance(each, int | float | None) for each in items):
             yield key, value
 

@@ -50,7 +50,7 @@ class RankingComparison:
             else model.encode(Response(record, answer))
             for answer in (record.answer, record.rejected)
         ]
-        if np.array_equal(*sides):
+        if np.array_equal(sides[0], sides[1]):
             raise Unusable(f"whose two sides are the same in their first {self._lengths.limit} tokens")
         return sides
 
