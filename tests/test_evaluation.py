@@ -192,6 +192,27 @@ def test_a_run_supplies_its_base_text_settings_and_rows_from_any_folder(llama, t
         evaluate("sft")
 
 
+@pytest.mark.parametrize("algorithm", ["dpo", "rm"])
+def test_a_runs_validation_share_is_its_held_out_rows(llama, tmp_path, monkeypatch, algorithm):
+    """The rows are rated answers, which become pairs, in files that a relative glob names."""
+    pairs = tiny.pair_rows(16)
+    rows = [
+        {"prompt": pair["prompt"], "response": pair[side], "helpfulness": rating}
+        for pair in pairs
+        for side, rating in zip(tiny.SIDES, (4, 1), strict=True)
+    ]
+    monkeypatch.chdir(tmp_path)
+    tiny.write_rows(tmp_path / "rows-1.jsonl", rows)
+    keys = {"model.data.validation_share": 0.5, "model.optim.lr": 1e-3}
+    keys |= {"model.reward_model_type": "binary_ranking"} if algorithm == "rm" else {}
+    metrics = runs.train(algorithm, llama, "run", keys, rows="rows-*.jsonl").metrics
+    monkeypatch.chdir("run")
+    result = evaluate(tmp_path / "run", overrides=NO_RESPONSES)
+    figure = result.figures["ranking_accuracy" if algorithm == "rm" else "preference_accuracy"]
+    assert (figure.count, figure.model.value) == (8, metrics["val/acc"]) and "Not held out" not in str(result)
+    assert "Not held out: 8 of the 16" in str(evaluate(tmp_path / "run", rows, overrides=NO_RESPONSES))
+
+
 def test_a_runs_config_chooses_no_code_to_run_and_no_variable_to_read(llama, tmp_path, messages):
     (script := tmp_path / "reward.py").write_text("def size(completions):\n    return list(map(len, completions))\n")
     keys = {"trainer.max_steps": 1, "model.grpo.length_params.max_length": 3}

@@ -55,9 +55,10 @@ class _Job:
 
     def _evaluate(self, world: World) -> Evaluation:
         settings, model = self.settings, self.settings.pretrained_checkpoint.required()
-        rows, ranks = HeldOut.read(settings.model.data, self.rows, settings.eval.max_rows), _ranks(model)
+        ranks = _ranks(model)
+        rows = HeldOut.read(settings.model.data, self.rows, settings.eval.max_rows, ranks)
         inputs = [name for files in settings.model.data.data_prefix.values() for name in files]
-        output = checked_output(settings.output_path, *inputs) if settings.output_path else None
+        output = checked_output(settings.output_path, *inputs, *rows.files) if settings.output_path else None
         result = Evaluation(model, self._base(ranks), rows.name)
         if ranks and (self.rewards or settings.reward.source):
             raise InputError(f"{model} is a reward model, so it has no responses for --reward to score")

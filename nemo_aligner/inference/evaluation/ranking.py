@@ -1,13 +1,10 @@
 """The figures of a reward model."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from nemo_aligner.batch.chunks import chunks
 from nemo_aligner.batch.sample import Ints
 from nemo_aligner.data.dataset import LengthRule, Unusable
-from nemo_aligner.data.pairs import pair_up
 from nemo_aligner.data.records import Record
 from nemo_aligner.engine.create import compute_dtype
 from nemo_aligner.inference.evaluation.figures import ROLES, SHARE, Evaluation, win
@@ -25,12 +22,9 @@ class RankingComparison:
     """Each model reads the text with its own tokenizer, as it does when it serves as a reward."""
 
     def __init__(self, settings: EvalSettings, world: World, rows: HeldOut, result: Evaluation) -> None:
-        self.settings, self.world, self.result = settings, world, result
+        self.settings, self.world, self.rows, self.result = settings, world, rows, result
         names, weights = filter(None, (result.model, result.base)), settings.reward.attribute_weights
         self.models = [open_model(name, settings.reward, Standardization(), weights) for name in names]
-        if other := next((each for each in rows.records if not _is_side_or_pair(each)), None):
-            raise other.row.error("a reward model is evaluated on pairs; give prompt/chosen/rejected rows")
-        self.rows = replace(rows, records=list(pair_up(rows.records, by_label=False)))
         model, limits = settings.model, [each.max_length for each in self.models]
         limit = min(filter(None, (model.encoder_seq_length, model.data.max_seq_length, *limits)))
         self._lengths = LengthRule(model.data, limit, max(each.vocab_size for each in self.models))
@@ -69,8 +63,3 @@ class RankingComparison:
             for line, (chosen, rejected) in zip(self.result.rows, pairs, strict=True):
                 line[role] = {"reward": chosen, "rejected_reward": rejected}
         self.result.add("ranking_accuracy", sides, SHARE)
-
-
-def _is_side_or_pair(record: Record) -> bool:
-    """Text rows in twos are NeMo-Aligner's pairs, unless labels say otherwise."""
-    return record.rejected is not None or (record.layout == "text" and "label" not in record.row.fields)

@@ -1,6 +1,6 @@
 """The held-out rows: reading them, and what can be measured on each."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TypeVar
@@ -9,10 +9,11 @@ from nemo_aligner.batch.sample import Sample
 from nemo_aligner.console import log
 from nemo_aligner.data.answers import Answers, Transcript
 from nemo_aligner.data.dataset import Rows, Tally, Unusable, attempt
-from nemo_aligner.data.pairs import is_good
+from nemo_aligner.data.pairs import is_marked_bad, pair_up
+from nemo_aligner.data.ratings import pair_ratings
 from nemo_aligner.data.records import NemoChat, Record
 from nemo_aligner.data.settings import DataSettings
-from nemo_aligner.data.sources import Records, training_records
+from nemo_aligner.data.sources import Records, Regroup, split_records, training_records
 from nemo_aligner.errors import InputError
 
 T = TypeVar("T")
@@ -24,16 +25,27 @@ _TRAINING_ROWS_CHECKED = 100_000
 class HeldOut:
     name: str
     records: Sequence[Record]
+    files: Sequence[str]
+    regroup: Regroup
 
     @classmethod
-    def read(cls, data: DataSettings, given: Rows | None, most: int | None) -> "HeldOut":
+    def read(cls, data: DataSettings, given: Rows | None, most: int | None, ranks: bool) -> "HeldOut":
+        """Rated answers to one prompt become a pair. For a model that `ranks`, so do text rows in twos."""
         split = min((name for name in data.data_prefix if name.startswith("validation")), default="validation")
-        if given is None and split not in data.data_prefix:
+        if given is not None or split in data.data_prefix:
+            records = Records.open(data, split, {} if given is None else {split: given}, blends=False)
+        elif data.held_out_share() and "train" in data.data_prefix:
+            records = split_records(data, {})[split]
+        else:
             raise InputError(
                 "no rows were given, and --model is not from a run with validation data; pass --input FILE"
             )
-        records = Records(data, split, {} if given is None else {split: given}, blends=False)
-        return cls(", ".join(source.name for source in records.sources), list(islice(records, most)))
+        regroup = _in_pairs if ranks else iter
+        found = list(islice(records.grouped(regroup), most))
+        if not ranks and any(each.rejected is not None for each in pair_ratings(found)):
+            found = list(pair_ratings(found))
+        name = ", ".join(map(records.describe, records.sources))
+        return cls(name, found, [origin.name for origin in records.origins], regroup)
 
     def convert(
         self, what: str, wanted: Callable[[Record], bool], convert: Callable[[Record], T]
@@ -52,13 +64,28 @@ class HeldOut:
         own = list(map(prompt_of, self.records))
         unseen, count = set(own), 0
         try:
-            for count, record in enumerate(islice(training_records(training, {}) or (), _TRAINING_ROWS_CHECKED), 1):  # noqa: B007
+            records = training_records(training, {})
+            if records and "validation" not in training.data_prefix and training.held_out_share():
+                records, _ = records.divided(training.held_out_share())
+            trained = records.grouped(self.regroup) if records else ()
+            for count, record in enumerate(islice(trained, _TRAINING_ROWS_CHECKED), 1):  # noqa: B007
                 unseen.discard(prompt_of(record))
         except InputError as error:
             log.warning("cannot check whether the run trained on these rows: %s", error)
         if count == _TRAINING_ROWS_CHECKED:
             log.info("only the run's first %d training rows were searched for these prompts", count)
         return sum(prompt not in unseen for prompt in own)
+
+
+def _in_pairs(records: Iterable[Record]) -> Iterator[Record]:
+    def checked(record: Record) -> Record:
+        """Text rows in twos are NeMo-Aligner's pairs, unless labels say otherwise."""
+        is_side = record.layout == "text" and "label" not in record.row.fields
+        if record.rejected is None and not record.unusable and not is_side:
+            raise record.row.error("a reward model is evaluated on pairs; give prompt/chosen/rejected rows")
+        return record
+
+    return pair_up(map(checked, pair_ratings(records)), by_label=False)
 
 
 def report(tallies: Iterable[Tally]) -> None:
@@ -90,10 +117,7 @@ def has_answer(record: Record) -> bool:
         return any(turn.text and turn.speaker != chat.mask for turn in chat.turns) and bool(chat.turns[-1].text)
     if record.answer is None:
         return record.layout == "text" or bool(record.tokenized)
-    try:
-        return record.rejected is not None or is_good(record.row)
-    except InputError:
-        return True
+    return record.rejected is not None or not is_marked_bad(record.row)
 
 
 @dataclass(frozen=True)

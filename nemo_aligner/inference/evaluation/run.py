@@ -1,5 +1,6 @@
 """What the run that made a model says about how to evaluate it."""
 
+import glob
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,4 +67,5 @@ class Run:
         if parts and self.folder.parts[-len(parts) :] != parts:
             return name
         there = Path(*self.folder.parts[: len(self.folder.parts) - len(parts)])
-        return str(there / name) if there != Path.cwd() and (there / name).exists() else name
+        is_there = (there / name).exists() or any(glob.iglob(name, root_dir=there, recursive=True))
+        return str(there / name) if there != Path.cwd() and is_there else name
