@@ -131,7 +131,8 @@ class Distillation(OfflineAlgorithm[DistillSettings]):
     def batch(self, items: Items) -> Batch:
         samples: list[Any] = flatten(items)
         if self.teacher:
-            outputs = self.teacher.forward([lesson.for_teacher for lesson in samples], self.teacher_needs)
+            with self.timed("teacher"):
+                outputs = self.teacher.forward([lesson.for_teacher for lesson in samples], self.teacher_needs)
             ids, logits = (outputs.split(outputs.tensors[name]) for name in ("candidate_ids", "candidate_logprobs"))
             samples = [_taught(each, each.rows, *top) for each, *top in zip(samples, ids, logits, strict=True)]
         return Batch(samples, self.loss)

@@ -98,7 +98,8 @@ class DPO(OfflineAlgorithm[DPOSettings]):
         return Batch([replace(each, reference=self.reference[each]) for each in flatten(items)], self.loss)
 
     def step(self, step: Step[Sequence[Any]]) -> Report:
-        return replace(super().step(step), earlier_seconds=self.reference.claim_seconds(flatten(step.items)))
+        report, seconds = super().step(step), self.reference.claim_seconds(flatten(step.items))
+        return replace(report, metrics=report.metrics | {"time_reference": seconds}, earlier_seconds=seconds)
 
 
 class DPOTrainer(Trainer):

@@ -75,10 +75,14 @@ class KTO(OfflineAlgorithm[KTOSettings]):
         samples, settings = flatten(items), self.settings.model.kto
         baseline = 0.0
         if others := mismatched(samples, self.sequence_length):
-            policy, reference = self.model.forward(others), self.reference.forward(others)
+            with self.timed("logprobs"):
+                policy = self.model.forward(others)
+            with self.timed("reference"):
+                reference = self.reference.forward(others)
             pool = policy.sample_means if settings.preference_average_log_probs else policy.sample_sums
             baseline = max(pool(policy.values - reference.values).mean().item(), 0.0)
-        logprobs = zip(samples, self.reference.logprobs(samples), strict=True)
+        with self.timed("reference"):
+            logprobs = zip(samples, self.reference.logprobs(samples), strict=True)
         referenced = [each.extended(ReferencedSample, chosen=each.chosen, reference=value) for each, value in logprobs]
         return Batch(referenced, KTOLoss(settings, baseline))
 

@@ -1,9 +1,8 @@
 """What the online algorithms share: prompts, a sampler, rewards, and the report of a step."""
 
 import math
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -77,7 +76,6 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
         self._lengths = self.length_rule(reserved=max_new_tokens)
         self.datasets = self.splits.prepare(self._prompt)
         self.rewards.check([record for dataset in self.datasets.values() for record in dataset.specimens])
-        self._times: Metrics = {}
         self._warnings = Warnings(settings.section, settings.rollout, max_new_tokens)
         url = settings.rollout.generation_url
         self._generation_server = (
@@ -151,12 +149,6 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
         mean, std = info.get("mean_and_std", (0.0, 1.0))
         return mean, std
 
-    @contextmanager
-    def timed(self, phase: str) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        self._times[f"time_{phase}"] = self._times.get(f"time_{phase}", 0.0) + time.perf_counter() - started
-
     def roll_out(self, prompts: Sequence[Prompt], *occasion: int | str, each: int = 1) -> list[Group]:
         """`each` responses to every prompt, seeded by the occasion and their place."""
         repeated, masks = [prompt for prompt in prompts for _ in range(each)], self.settings.rollout.mask_unfinished
@@ -169,7 +161,6 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
         return [attempts[first : first + each] for first in range(0, len(attempts), each)]
 
     def score(self, groups: Sequence[Group], meanwhile: Callable[[], None] | None = None) -> None:
-        """`time_reward` includes whatever runs meanwhile."""
         attempts, (mean, std) = flat(groups), self.standardization.mean_and_std()
         self.rewards.advance(TrainerState(self.policy.counters.updates, self._planned_updates))
         with self.timed("reward"):
@@ -182,7 +173,7 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
         """The reference's, if there is one, and with `old` the policy's before its updates."""
         for name, engine in (("old_logprobs", self.policy if old else None), ("reference_logprobs", self.reference)):
             if engine and attempts:
-                with self.timed("logprobs"):
+                with self.timed("reference" if engine is self.reference else "logprobs"):
                     outputs = engine.forward([each.sample for each in attempts], self.needs)
                 for attempt, logprobs in zip(attempts, outputs.split(outputs.values), strict=True):
                     setattr(attempt, name, logprobs)
@@ -221,12 +212,10 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
         gap = max(gaps, default=in_first_update)
         self._warnings.review(trained, gap, _GAP_LIMITS[self.responder.sampler.dtype])
         of_rollout = {f"rollout/{name}": value for name, value in {**report.metrics, "logprob_gap": gap}.items()}
-        times, self._times = self._times, {}
-        return replace(report, metrics={**metrics, "optim_step": self.policy.counters.updates, **of_rollout, **times})
+        return replace(report, metrics={**metrics, "optim_step": self.policy.counters.updates, **of_rollout})
 
     def validate(self, items: Sequence[Prompt]) -> Report:
         """Every validation draws the same random numbers, so a change in its reward is a change in the policy."""
         groups = self.roll_out(items[: self.settings.rollout.num_val_samples], "validation")
         self.score(groups)
-        self._times = {}
         return self.describe(groups)

@@ -109,15 +109,16 @@ class SPIN(OfflineAlgorithm[SPINSettings]):
             self.reference.import_weights(self.model.export_weights())
 
         contexts = [self.answers.context(row) for row in rows]
-        generated = self.responder.respond(contexts, self.seeds("spin", step.number))
+        with self.timed("generate"):
+            generated = self.responder.respond(contexts, self.seeds("spin", step.number))
         samples = [
             side.extended(ReferencedSample, pair=pair, chosen=chosen)
             for pair, (row, (completion, _)) in enumerate(zip(rows, generated, strict=True))
             for side, chosen in ((row.last_answer, True), (completion.sample(), False))
         ]
-        samples = [
-            replace(each, reference=x) for each, x in zip(samples, self.reference.logprobs(samples), strict=True)
-        ]
+        with self.timed("reference"):
+            logprobs = self.reference.logprobs(samples)
+        samples = [replace(each, reference=x) for each, x in zip(samples, logprobs, strict=True)]
         betas = spin.ref_policy_kl_penalty
         beta = betas[iteration] if isinstance(betas, list) else betas
         report = self.update(Batch(samples, PreferenceLoss(PreferenceSettings(ref_policy_kl_penalty=beta))))

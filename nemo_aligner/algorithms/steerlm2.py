@@ -62,7 +62,9 @@ class SteerLM2(OfflineAlgorithm[SteerLM2Settings]):
         return candidates
 
     def batch(self, items: Items) -> Batch:
-        logprobs = torch.tensor(self.model.logprobs(flatten(items)), dtype=torch.float64).split(list(map(len, items)))
+        with self.timed("logprobs"):
+            sums = self.model.logprobs(flatten(items))
+        logprobs = torch.tensor(sums, dtype=torch.float64).split(list(map(len, items)))
         samples, distances = [], []
         for candidates, current in zip(items, logprobs, strict=True):
             target, proposal = current.new_tensor([(each.target, each.proposal) for each in candidates]).T

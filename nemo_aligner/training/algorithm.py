@@ -3,7 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -35,6 +35,7 @@ from nemo_aligner.rollout.settings import GenerationSettings
 from nemo_aligner.seeds import numbered_seeds
 from nemo_aligner.training.cast import Cast, trained_role
 from nemo_aligner.training.settings import LoopSettings, RunSettings, TrainerSettings, default_chat_tokens
+from nemo_aligner.training.stopwatch import Stopwatch
 
 C = TypeVar("C", bound=RunSettings)
 
@@ -124,6 +125,7 @@ class Algorithm(ABC, Generic[C, Item]):
         """Collective, and set by the loop. Long work in `look_ahead` asks it, and ends early if told to."""
         self.cleanup = ExitStack()
         """Unwound when the run ends, however it does."""
+        self.stopwatch = Stopwatch()
 
     def identity(self) -> object:
         """What its conversion of records can depend on: its settings, and what the constructor has made so far."""
@@ -135,7 +137,7 @@ class Algorithm(ABC, Generic[C, Item]):
         made = {
             name: value
             for name, value in vars(self).items()
-            if name not in ("world", "given", "dtype", "loss", "datasets", "should_stop")
+            if name not in ("world", "given", "dtype", "loss", "datasets", "should_stop", "stopwatch")
             and not isinstance(value, Settings)
         }
         return read, made, self.source.spec.vocab_size
@@ -193,6 +195,10 @@ class Algorithm(ABC, Generic[C, Item]):
     def prepare_export(self) -> dict[str, Any]:
         """Called before the tokenizer is saved. Returns additions to the exported config.json."""
         return {}
+
+    def timed(self, phase: str) -> AbstractContextManager[None]:
+        """In a step, the block's seconds are logged as `train/time_<phase>`."""
+        return self.stopwatch.timed(phase)
 
     def length_rule(self, reserved: int = 0) -> LengthRule:
         return LengthRule(self.settings.model.data, self.sequence_length - reserved, self.source.spec.vocab_size)

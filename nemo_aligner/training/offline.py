@@ -45,7 +45,8 @@ class OfflineAlgorithm(Algorithm[C, Sequence[Any]]):
         return self.update(self.batch(step.items))
 
     def update(self, batch: Batch) -> Report:
-        metrics = {**self.model.update(batch.samples, batch.loss), **batch.metrics}
+        with self.timed("update"):
+            metrics = {**self.model.update(batch.samples, batch.loss), **batch.metrics}
         return Report(metrics, tokens=sum(len(sample.tokens) for sample in batch.samples))
 
     def validate(self, items: Items) -> Report:
