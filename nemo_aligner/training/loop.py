@@ -16,13 +16,15 @@ from nemo_aligner.data.store import Lazy
 from nemo_aligner.errors import AlignerError, InputError, Signalled
 from nemo_aligner.losses.base import Metrics
 from nemo_aligner.models.lora import describe_adapters
+from nemo_aligner.report.live import LiveReport
 from nemo_aligner.training.algorithm import Algorithm, Example, Report, Step
 from nemo_aligner.training.checkpoints import Checkpoints, read_saved_tensors
 from nemo_aligner.training.export import export
 from nemo_aligner.training.folder import confirm_claim, refuse_other_algorithm, write_settings
+from nemo_aligner.training.lease import own_lease
 from nemo_aligner.training.logs import Log, open_logs
 from nemo_aligner.training.progress import progress
-from nemo_aligner.training.settings import RunSettings
+from nemo_aligner.training.settings import RunSettings, default_settings
 from nemo_aligner.training.state import RunState, carry_on, describe_setup
 from nemo_aligner.training.stop import TIME_LIMIT, Stop
 
@@ -69,6 +71,7 @@ class Loop:
         self.state.data_origins = {split: dataset.origins for split, dataset in algorithm.datasets.items()}
         self.state.setup = describe_setup(algorithm.source.spec, algorithm.encoder.tokenizer)
         self.logs: list[Log] = []
+        self.page: LiveReport | None = None
 
     def run(self) -> Result:
         checkpoint = self.checkpoints.to_resume()
@@ -93,9 +96,23 @@ class Loop:
             self.stop.check()
             return self._stopped(total)
 
-        if self.ranks.is_first:
-            self.checkpoints.set_damaged_aside()
-            write_settings(self.folder, state.settings)
+        if not self.ranks.is_first:
+            return self._finish(total)
+        self.checkpoints.set_damaged_aside()
+        write_settings(self.folder, state.settings)
+        defaults = default_settings(type(self.settings)).model_dump(mode="json")
+        self.page = LiveReport(self.folder, state.settings, defaults, own_lease(self.folder).exists)
+        try:
+            result = self._finish(total)
+        except BaseException as error:
+            self.page.fail(error)
+            raise
+        self.page.end(result.stopped, state.step, total)
+        return result
+
+    def _finish(self, total: int) -> Result:
+        """All that follows the start, after which nothing refuses the run."""
+        state = self.state
         if self.stop.by_signal:  # during `look_ahead`, whose work so far is worth keeping
             self._save(is_last=True)
             return self._stopped(total)
@@ -188,16 +205,19 @@ class Loop:
                     self._save(is_last=stops or ends)
                 if stops:
                     return
+                if self.page and not ends:
+                    self.page.refresh(state.step, total)
 
     def _save(self, is_last: bool) -> None:
         """Nothing would run beside the last one, so it needs no copy."""
         algorithm, settings = self.algorithm, self.settings.exp_manager
         if settings.create_checkpoint_callback:
-            kept = self.checkpoints.wait()
-            confirm_claim(self.folder)
-            algorithm.before_save(self.folder, self.state.step, kept)
             in_background = settings.checkpoint_callback_params.async_save and not is_last
-            self.checkpoints.save(self.state, algorithm.engines, algorithm.saved_tensors(), in_background)
+            with algorithm.timed("checkpoint"):  # this step's line is written, so the next one's has the pause
+                kept = self.checkpoints.wait()
+                confirm_claim(self.folder)
+                algorithm.before_save(self.folder, self.state.step, kept)
+                self.checkpoints.save(self.state, algorithm.engines, algorithm.saved_tensors(), in_background)
 
     def _step(self, items: Sequence[Any], after: Position, is_last: bool) -> tuple[Report, Metrics]:
         state, started = self.state, time.perf_counter()
@@ -221,6 +241,7 @@ class Loop:
                 )
         metrics = {
             **report.metrics,
+            **self.algorithm.stopwatch.take(),
             "step_time": seconds,
             "tokens_per_second": report.tokens / seconds,
             "consumed_samples": state.consumed_samples,
@@ -230,13 +251,17 @@ class Loop:
 
     def _record(self, metrics: Metrics, trained: Sequence[Example], validate: bool) -> None:
         """After a signal, validation and the step's line are left to the run that resumes."""
-        state, examples = self.state, {"train": trained}
+        state, examples, seconds = self.state, {"train": trained}, 0.0
         state.metrics, state.unlogged = _finite(metrics), list(trained)
         for name, items in self._validation_sets() if validate else ():
             if self.stop.is_signalled() and self.settings.exp_manager.create_checkpoint_callback:
                 return
-            report = self.algorithm.validate(items)
-            metrics = metrics | {f"{name}/{key}": value for key, value in report.metrics.items()}
+            with self.algorithm.timed("validation"):
+                report = self.algorithm.validate(items)
+            seconds += sum(self.algorithm.stopwatch.take().values())  # with the phases inside it
+            metrics = (
+                metrics | {f"{name}/{key}": value for key, value in report.metrics.items()} | {"val/time": seconds}
+            )
             examples[name] = report.examples
             shown = [f"{key} {value:.4f}" for key, value in report.metrics.items() if not _DETAIL.search(key)]
             log.info("%s at step %d: %s", name, state.step, "  ".join(shown))

@@ -1,6 +1,7 @@
 """The settings that every run has. An algorithm subclasses them to add its own."""
 
 import re
+from functools import cache
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
@@ -118,9 +119,13 @@ class ExperimentSettings(Settings):
         return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
 
 
+@cache
+def default_settings(schema: type[CommandSettings]) -> Any:
+    return load_settings(schema, [])
+
+
 def default_chat_tokens(settings: CommandSettings) -> ChatTokens:
-    defaults: Any = load_settings(type(settings), [])
-    return defaults.model.data.chat_prompt_tokens
+    return default_settings(type(settings)).model.data.chat_prompt_tokens
 
 
 class StartModel(Settings):

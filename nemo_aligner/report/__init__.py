@@ -1,0 +1,1 @@
+"""Runs' logs as one self-contained page. Nothing here imports torch."""

@@ -1,0 +1,55 @@
+"""`nemo-aligner report`."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from nemo_aligner.console import log
+from nemo_aligner.errors import InputError
+from nemo_aligner.report.page import render, write_page
+from nemo_aligner.report.run import CONFIG, FILES, METRICS, read_run
+
+
+def write_report(given: Sequence[str], output: str) -> Path:
+    folders = list({folder.resolve(): folder for folder in map(_run_folder, given)}.values())
+    target = Path(output).expanduser()
+    if target.is_dir():
+        raise InputError(f"the output {target} is a folder; name a file, such as {target / 'runs.html'}")
+    if target.resolve() in {(folder / name).resolve() for folder in folders for name in FILES}:
+        raise InputError(f"the output {target} is one of a run's own files; name another")
+    runs = [read_run(folder, name) for folder, name in zip(folders, _names(folders), strict=True)]
+    for run in runs:
+        for name, count in run.unreadable.items():
+            log.warning("%s: %d line(s) are not JSON with a step, and are left out", run.folder / name, count)
+        if not run.curves:
+            log.warning("%s has logged no metrics", run.folder)
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        write_page(target, render(runs))
+    except OSError as error:
+        raise InputError(f"cannot write {target}: {error.strerror}; give another --output") from None
+    return target
+
+
+def _is_run(folder: Path) -> bool:
+    return os.path.exists(folder / CONFIG) or os.path.exists(folder / METRICS)
+
+
+def _run_folder(text: str) -> Path:
+    folder = Path(text).expanduser()
+    if _is_run(folder):
+        return folder
+    if not os.path.exists(folder):
+        raise InputError(f"the run folder {folder} does not exist; give the --out of a training command")
+    inside = [str(each) for each in sorted(folder.glob("*")) if _is_run(each)]
+    nearby = [str(folder.parent)] if _is_run(folder.parent) else inside[:8]
+    advice = f". Did you mean {' '.join(nearby)}?" if nearby else "; give the --out of a training command"
+    raise InputError(f"{folder} is not a run's folder, which holds {CONFIG} and {METRICS}{advice}")
+
+
+def _names(folders: Sequence[Path]) -> list[str]:
+    """As few of the paths' last parts as tell them apart."""
+    paths = [Path(os.path.abspath(folder)).parts for folder in folders]
+    longest = max(map(len, paths))
+    length = next((n for n in range(1, longest) if len({parts[-n:] for parts in paths}) == len(paths)), longest)
+    return [str(Path(*parts[-length:])) for parts in paths]

@@ -1,0 +1,89 @@
+"""A metric's history, in a size that does not grow with the run."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+MOST_POINTS = 240
+
+
+class Reading(NamedTuple):
+    step: int
+    value: float
+
+
+@dataclass
+class Point:
+    """The readings of neighbouring steps. Their extremes are kept, so that no spike is averaged away."""
+
+    occasion: int
+    """Of its first reading."""
+    first_step: int
+    last_step: int
+    total: float
+    low: float
+    high: float
+    count: int = 1
+
+    @property
+    def step(self) -> float:
+        return (self.first_step + self.last_step) / 2
+
+    @property
+    def mean(self) -> float:
+        return min(max(self.total / self.count, self.low), self.high)  # rounding must not bend a constant
+
+    def absorb(self, later: "Point") -> None:
+        self.last_step, self.total, self.count = later.last_step, self.total + later.total, self.count + later.count
+        self.low, self.high = min(self.low, later.low), max(self.high, later.high)
+
+
+class Curve:
+    def __init__(self, first: Reading, occasion: int) -> None:
+        self.first = self.last = first
+        self.points: list[Point] = []
+        self._occasions_in_a_point = 1
+        self.add(first, occasion)
+
+    def add(self, reading: Reading, occasion: int) -> None:
+        """`occasion` numbers the times at which the metric was due. One that is skipped leaves a gap."""
+        step, value = self.last = reading
+        self._append(Point(occasion, step, step, value, value, value))
+        while len(self.points) > MOST_POINTS:
+            points, self.points = self.points, []
+            self._occasions_in_a_point *= 2
+            for point in points:
+                self._append(point)
+
+    def _slot(self, point: Point) -> int:
+        return point.occasion // self._occasions_in_a_point
+
+    def _append(self, point: Point) -> None:
+        if self.points and self._slot(self.points[-1]) == self._slot(point):
+            self.points[-1].absorb(point)
+        else:
+            self.points.append(point)
+
+    @property
+    def total(self) -> float:
+        return sum(point.total for point in self.points)
+
+    @property
+    def count(self) -> int:
+        return sum(point.count for point in self.points)
+
+    @property
+    def low(self) -> float:
+        return min(point.low for point in self.points)
+
+    @property
+    def high(self) -> float:
+        return max(point.high for point in self.points)
+
+    def stretches(self) -> list[list[Point]]:
+        """The points, divided where one is missing."""
+        stretches: list[list[Point]] = []
+        for point in self.points:
+            if not stretches or self._slot(point) > self._slot(stretches[-1][-1]) + 1:
+                stretches.append([])
+            stretches[-1].append(point)
+        return stretches

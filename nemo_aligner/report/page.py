@@ -1,0 +1,96 @@
+"""Filling in the page, and writing it."""
+
+import base64
+import hashlib
+import os
+import time
+from collections.abc import Mapping, Sequence
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+from markupsafe import Markup
+
+from nemo_aligner import __version__
+from nemo_aligner.report.charts import COLOURS, make_charts
+from nemo_aligner.report.numbers import duration, figure
+from nemo_aligner.report.run import Run
+from nemo_aligner.report.settings import Table, differences, in_common, shown
+from nemo_aligner.report.summary import LABELS, headlines, phases
+
+PAGE = "report.html"
+
+
+class Status(NamedTuple):
+    kind: str
+    """`running`, `finished`, `stopped` or `failed`."""
+    detail: str = ""
+
+
+class _Inline(NamedTuple):
+    """The page's policy lets nothing style it or run in it but what has one of these digests."""
+
+    text: Markup
+    digest: str
+
+
+def _inline(name: str) -> _Inline:
+    text = (files(__package__) / "templates" / name).read_text(encoding="utf-8")
+    return _Inline(Markup(text), base64.b64encode(hashlib.sha256(text.encode()).digest()).decode())
+
+
+@cache
+def _template() -> Template:
+    environment = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"figure": figure, "duration": duration, "setting": shown, "phases": phases}
+    constants = {"style": _inline("style.css"), "script": _inline("script.js"), "version": __version__}
+    return environment.get_template("page.html", globals=constants | {"colours": COLOURS})
+
+
+def _tables(runs: Sequence[Run], defaults: Mapping[str, Any] | None) -> list[Table]:
+    settings = [run.settings for run in runs]
+    if len(runs) > 1:
+        differing = Table("Settings that differ between the runs", [run.name for run in runs], differences(settings))
+        return [differing, Table("Settings in common", ["Value"], in_common(settings), is_open=False)]
+    everything = Table("All settings", ["Value"], in_common(settings), is_open=False)
+    if defaults is None:
+        return [everything]
+    changed = differences([*settings, defaults])
+    return [Table("Settings that differ from the defaults", ["Value", "Default"], changed), everything]
+
+
+def render(runs: Sequence[Run], status: Status | None = None, defaults: Mapping[str, Any] | None = None) -> str:
+    """Only a run itself knows its `status` and its `defaults`."""
+    figures = [headlines(run) for run in runs]
+    return _template().render(
+        runs=runs,
+        status=status,
+        figures=figures,
+        labels=[label for label in LABELS if any(label in each for each in figures)],
+        charts=make_charts(runs),
+        tables=_tables(runs, defaults),
+        written=time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime()),
+    )
+
+
+def write_page(path: Path, page: str) -> None:
+    """A browser never sees half of it."""
+    content = page.encode(errors="replace")  # JSON can hold half a surrogate pair, and UTF-8 cannot
+    if path.exists() and not path.is_file():
+        path.write_bytes(content)  # a pipe or a device cannot be replaced
+        return
+    path = path.resolve()
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,92 @@
+"""Reading a run's folder, also while it is being written."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from nemo_aligner.config.settings import leaves
+from nemo_aligner.errors import InputError
+from nemo_aligner.report.curve import Curve, Reading
+from nemo_aligner.report.numbers import as_number
+from nemo_aligner.report.samples import Samples
+
+CONFIG, METRICS, SAMPLES = FILES = ("config.yaml", "metrics.jsonl", "samples.jsonl")
+
+
+class Run:
+    """Its memory does not grow with the number of steps."""
+
+    def __init__(self, folder: Path, name: str, settings: dict[str, Any]) -> None:
+        self.folder, self.name, self.settings = folder, name, dict(leaves(settings))
+        self.step = 0
+        self.curves: dict[str, Curve] = {}
+        self.samples: dict[str, Samples] = defaultdict(Samples)
+        self.unreadable: Counter[str] = Counter()
+        """For each file, the lines that were passed over."""
+        self._offsets: Counter[str] = Counter()
+        self._occasions: Counter[str] = Counter()
+
+    @property
+    def algorithm(self) -> str:
+        """It names the one section under `trainer`."""
+        paths = (key.split(".") for key in self.settings)
+        return next((path[1] for path in paths if path[0] == "trainer" and len(path) > 2), "")
+
+    def catch_up(self) -> None:
+        """Read the lines that have been added since the last call."""
+        for step, line in self._new_lines(METRICS):
+            self.step = max(self.step, step)
+            prefixes = {name: name.partition("/")[0] for name in line}
+            self._occasions.update(set(prefixes.values()))
+            for name, prefix in prefixes.items():
+                if (value := as_number(line[name])) is None:
+                    continue
+                if name in self.curves:
+                    self.curves[name].add(Reading(step, value), self._occasions[prefix])
+                else:
+                    self.curves[name] = Curve(Reading(step, value), self._occasions[prefix])
+        for step, line in self._new_lines(SAMPLES):
+            self.samples[str(line.get("split", "train"))].add(step, line)
+
+    def _new_lines(self, name: str) -> Iterator[tuple[int, dict[str, Any]]]:
+        path = self.folder / name
+        if not path.exists():
+            return
+        with path.open("rb") as file:
+            file.seek(self._offsets[name])
+            for text in file:
+                line = _parse(text)
+                if line is None and not text.endswith(b"\n"):
+                    return  # it is being written, or its writer was killed
+                self._offsets[name] += len(text)
+                if line is not None:
+                    yield line.pop("step"), line
+                elif text.strip():
+                    self.unreadable[name] += 1
+
+
+def _parse(text: bytes) -> dict[str, Any] | None:
+    try:
+        line = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return line if isinstance(line, dict) and type(line.get("step")) is int and 0 <= line["step"] < 2**53 else None
+
+
+def read_run(folder: Path, name: str) -> Run:
+    config = folder / CONFIG
+    try:
+        settings = yaml.safe_load(config.read_bytes()) if config.exists() else {}
+        if not isinstance(settings, dict):
+            raise InputError(f"{config} is not a run's settings: it must be a mapping of keys to values")
+        run = Run(folder, name, settings)
+        run.catch_up()
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename or folder}: {error.strerror}") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"{config} is not valid YAML: {' '.join(str(error).split())}") from None
+    return run

@@ -1,0 +1,53 @@
+"""A few generated examples from steps spread over a run."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from nemo_aligner.report.numbers import as_number
+
+MOST_STEPS, MOST_IN_A_STEP = 12, 4
+_PROMPT_CHARACTERS, _RESPONSE_CHARACTERS = 800, 1600
+
+
+class Excerpt(NamedTuple):
+    """A long text keeps its end as well, where a prompt has its question and a response its answer."""
+
+    start: str
+    left_out: int = 0
+    end: str = ""
+
+
+class Shown(NamedTuple):
+    prompt: Excerpt
+    response: Excerpt
+    reward: float | None
+
+
+def excerpt(text: str, limit: int) -> Excerpt:
+    half = limit // 2
+    return Excerpt(text) if len(text) <= limit else Excerpt(text[:half], len(text) - 2 * half, text[-half:])
+
+
+class Samples:
+    """Those of one split: its first step, its last, and evenly spaced ones between."""
+
+    def __init__(self) -> None:
+        self.by_step: dict[int, list[Shown]] = {}
+        self._steps_seen, self._stride = 0, 1
+
+    def add(self, step: int, line: Mapping[str, Any]) -> None:
+        if step not in self.by_step:
+            self._make_room()
+            self.by_step[step] = []
+            self._steps_seen += 1
+        if len(shown := self.by_step[step]) < MOST_IN_A_STEP:
+            prompt = excerpt(str(line.get("prompt", "")), _PROMPT_CHARACTERS)
+            response = excerpt(str(line.get("response", "")), _RESPONSE_CHARACTERS)
+            shown.append(Shown(prompt, response, as_number(line.get("reward"))))
+
+    def _make_room(self) -> None:
+        if (self._steps_seen - 1) % self._stride:
+            self.by_step.popitem()  # it was kept only for being the last
+        if len(self.by_step) >= MOST_STEPS:
+            self.by_step = dict(list(self.by_step.items())[::2])
+            self._stride *= 2

@@ -1,0 +1,80 @@
+"""A run in a few figures, and where its time went."""
+
+from typing import NamedTuple
+
+from nemo_aligner.report.numbers import duration, figure
+from nemo_aligner.report.run import Run
+
+_HEADLINES = {
+    "val/rewards": "Validation reward",
+    "val/distance": "Validation distance",
+    "val/loss": "Validation loss",
+    "val/acc": "Validation accuracy",
+    "rollout/rewards": "Training reward",
+    "train/loss": "Training loss",
+}
+LABELS = (*_HEADLINES.values(), "Steps", "Time", "Tokens a second")
+_PHASE = "train/time_"
+_BETWEEN_STEPS = ("val/time", "train/time_checkpoint")
+# For each metric, its label and its colour in the style sheet.
+_PHASES = {
+    "train/time_generate": ("Generation", 2),
+    "train/time_reward": ("Reward", 3),
+    "train/time_reference": ("Reference pass", 4),
+    "train/time_teacher": ("Teacher's pass", 4),
+    "train/time_logprobs": ("Log-probs", 5),
+    "train/time_update": ("Update", 0),
+    "train/time_actor": ("Update", 0),
+    "train/time_critic": ("Critic's update", 6),
+    "val/time": ("Validation", 1),
+    "train/time_checkpoint": ("Checkpoints", 7),
+}
+
+
+class Figure(NamedTuple):
+    value: str
+    note: str = ""
+
+
+class Phase(NamedTuple):
+    label: str
+    colour: int | None
+    seconds: float
+    start: float
+    """In percent of the run's time, as is `share`."""
+    share: float
+
+
+def _total(run: Run, *names: str) -> float:
+    return sum(run.curves[name].total for name in names if name in run.curves)
+
+
+def headlines(run: Run) -> dict[str, Figure]:
+    figures = {}
+    for name, label in _HEADLINES.items():
+        if (curve := run.curves.get(name)) and not (name == "train/loss" and "rollout/rewards" in run.curves):
+            first, last = curve.first, curve.last
+            notes = [f"at step {last.step:,}"] if last.step < run.step else []
+            notes += [f"from {figure(first.value)} at step {first.step:,}"] if first != last else []
+            figures[label] = Figure(figure(last.value), ", ".join(notes))
+    epochs = run.curves.get("train/epoch")
+    figures["Steps"] = Figure(f"{run.step:,}", f"{figure(epochs.last.value, 3)} epoch(s)" if epochs else "")
+    if steps := run.curves.get("train/step_time"):
+        seconds = _total(run, "train/step_time", *_BETWEEN_STEPS)
+        figures["Time"] = Figure(duration(seconds), f"{duration(steps.total / steps.count)} a step")
+    if speed := run.curves.get("train/tokens_per_second"):
+        figures["Tokens a second"] = Figure(figure(speed.total / speed.count, 3), "mean of the steps")
+    return figures
+
+
+def phases(run: Run) -> list[Phase]:
+    """Those that the page has no label for are an algorithm's own."""
+    names = [*filter(run.curves.get, _PHASES), *(n for n in run.curves if n.startswith(_PHASE) and n not in _PHASES)]
+    parts = [(*_PHASES.get(name, (name.removeprefix(_PHASE), 6)), _total(run, name)) for name in names]
+    rest = _total(run, "train/step_time", *_BETWEEN_STEPS) - _total(run, *names)
+    kept = [(label, colour, seconds) for label, colour, seconds in [*parts, ("Other", None, rest)] if seconds > 0]
+    result, whole, start = [], sum(seconds for *_, seconds in kept), 0.0
+    for label, colour, seconds in kept:
+        result.append(Phase(label, colour, seconds, start, 100 * seconds / whole))
+        start += result[-1].share
+    return result
