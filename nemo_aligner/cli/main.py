@@ -14,8 +14,6 @@ from typing import Any
 
 import nemo_aligner
 from nemo_aligner.cli.parser import COMMANDS, FLAGS, parse
-from nemo_aligner.config.load import find_config, read_config
-from nemo_aligner.config.overrides import literal, parse_override
 from nemo_aligner.console import is_first_process, log, speak
 from nemo_aligner.errors import AlignerError, Stuck
 
@@ -47,10 +45,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(options: argparse.Namespace) -> None:
+    """Every import waits until here, so that `--help` does not wait for it."""
+    from nemo_aligner.config.load import find_config, read_config
+    from nemo_aligner.config.overrides import literal, parse_override
+
     if options.command == "demo":
         from nemo_aligner.demo.pipeline import run_demo
 
         run_demo(options.model, options.out, options.steps)
+        return
+    if options.command == "report":
+        from nemo_aligner.report.command import write_report
+
+        speak(True)
+        print(write_report(options.runs, options.output), flush=True)
         return
     if options.command == "convert":
         from nemo_aligner.training.convert import convert

@@ -122,6 +122,10 @@ def build_parser() -> argparse.ArgumentParser:
     convert.add_argument("target", metavar="TARGET", help="a new archive if it ends in .nemo, or else a new folder")
     convert.add_argument("--to", choices=("hf", "nemo", "torch_dist"), help="the form; a folder's default is hf")
     convert.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="by default, the source's")
+    about = "draw runs' curves, times and samples on one page, with the settings in which they differ"
+    report = commands.add_parser("report", help=about, description=about, allow_abbrev=False)
+    report.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder; the run need not have finished")
+    report.add_argument("--output", default="report.html", metavar="FILE", help="the page; by default, ./report.html")
     demo = commands.add_parser("demo", help="run SFT, reward training and PPO on built-in data")
     demo.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", metavar="NAME_OR_DIR")
     demo.add_argument("--out", metavar="DIR", help="where the three runs go; by default, a new folder under runs/")
