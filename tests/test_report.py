@@ -29,6 +29,7 @@ def test_a_run_leaves_a_page_with_its_curves_samples_and_changed_settings(llama,
     page = Page(out / "report.html")
     assert (page.texts(".//h1"), page.status(), page.figures()["Steps"]) == (["first try"], "finished", "3")
     assert page.leading()[0] == "rewards" and "loss" not in page.leading() and page.series("loss")
+    assert not page.series("epoch")
     for split, steps in {"rollout": (1, 2, 3), "val": (0, 3)}.items():
         logged = [pytest.approx(value, rel=1e-3) for value in runs.series(out, f"{split}/rewards")]
         assert page.readings("rewards")[split] == list(zip(steps, logged, strict=True))

@@ -13,6 +13,7 @@ from nemo_aligner.report.run import Run
 COLOURS = 8
 """Of the style sheet."""
 _MOST_DOTS = 24
+_COUNTERS = ("consumed_samples", "epoch", "optim_step")
 
 _LEADING_ONLINE = {
     "rewards": "Reward",
@@ -124,7 +125,7 @@ def make_charts(runs: Sequence[Run]) -> Charts:
     for number, run in enumerate(runs):
         for full_name, curve in sorted(run.curves.items()):
             split, name = split_name(full_name)
-            if name == "time" or name.startswith("time_"):
+            if name in (*_COUNTERS, "time") or name.startswith("time_"):
                 continue
             is_validation = split.partition("/")[0] == "val"
             if is_validation and split not in splits:
