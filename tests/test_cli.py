@@ -4,6 +4,7 @@ import json
 import re
 import runpy
 import socket
+import sys
 
 import pytest
 import yaml
@@ -214,3 +215,18 @@ def test_the_demo_runs_its_three_stages(llama, tmp_path, capsys):
 def test_the_key_reference_is_current():
     page = runpy.run_path(str(runs.ROOT / "docs/make_keys.py"))["page"]()
     assert (runs.ROOT / "docs/keys.md").read_text() == page + "\n", "run `make docs`"
+
+
+@pytest.mark.parametrize("typed", ["--help", "--version", "ppo --help", "serve --help", "report --help"])
+def test_help_imports_only_the_standard_library(typed):
+    """That is what keeps it under a second."""
+    script = (
+        "import atexit, runpy, sys\n"
+        "before = set(sys.modules)\n"
+        "atexit.register(lambda: print(*set(sys.modules) - before, file=sys.stderr))\n"
+        "runpy.run_module('nemo_aligner', run_name='__main__')"
+    )
+    process = runs.start_command(*typed.split(), launcher=runs.python("-c", script))
+    output, modules = process.communicate(timeout=120)
+    assert process.returncode == 0 and output
+    assert {name.partition(".")[0] for name in modules.split()} - sys.stdlib_module_names == {"nemo_aligner"}
