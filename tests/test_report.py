@@ -182,8 +182,16 @@ def test_several_runs_share_charts_and_list_what_differs(tmp_path):
     other = write_run(tmp_path / "b/run", losses([1]), settings={"model": {"lr": 2, "seed": 3, "lora": [8]}})
     page = Page(report(one, other, one))
     assert list(page.series("loss")) == ["a/run train", "a/run val", "a/run val/maths", "b/run train"]
-    assert page.leading() == ["loss", "f1"]
+    assert page.leading() == ["loss", "f1"] and page.texts(".//*[@class='legend']/b") == ["a/run", "b/run"]
     assert page.settings() == {"model.lr": ["1", "2"], "model.lora": ["", "[8]"]}
+
+
+@pytest.mark.parametrize(
+    ("highest", "labels"), [(1e-3, "0 0.0002 0.0004 0.0006 0.0008 0.001"), (1e-5, "0 2e-6 4e-6 6e-6 8e-6 1e-5")]
+)
+def test_an_axis_keeps_to_one_notation(tmp_path, highest, labels):
+    lines = [{"step": 1, "train/lr": highest}, {"step": 2, "train/lr": 0}]
+    assert Page(report(write_run(tmp_path / "run", lines))).texts(".//*[@class='y']") == labels.split()
 
 
 def test_secrets_are_hidden_and_other_settings_are_not(tmp_path):

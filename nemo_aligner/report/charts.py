@@ -89,7 +89,7 @@ class Chart:
     def y_ticks(self) -> list[tuple[float, str]]:
         values = round_numbers(self.y.end, self.y.start)
         digits = next((n for n in range(4, 9) if len({figure(each, n) for each in values}) == len(values)), 9)
-        return [(self.y.place(value), figure(value, digits)) for value in values]
+        return [(self.y.place(value), figure(value, digits, max(values, key=abs))) for value in values]
 
     def line(self, curve: Curve) -> str:
         return "".join(self._path([(p.step, p.mean) for p in points]) for points in curve.stretches())

@@ -11,10 +11,11 @@ def as_number(value: object) -> float | None:
     return None
 
 
-def figure(value: float, digits: int = 4) -> str:
+def figure(value: float, digits: int = 4, beside: float = 0.0) -> str:
+    """A small value has no exponent if the one that it stands `beside` has none."""
     if 1000 <= abs(value) < 1e9:
         return f"{value:,.0f}"
-    if value and not 1e-3 <= abs(value) < 1e9:
+    if value and not 1e-3 <= max(abs(value), abs(beside)) < 1e9:
         mantissa, _, exponent = f"{value:.{digits - 1}e}".partition("e")
         return f"{float(mantissa):.{digits}g}e{int(exponent)}"
     return f"{value + 0.0:.{digits}g}"  # the sum turns -0 into 0
@@ -22,7 +23,7 @@ def figure(value: float, digits: int = 4) -> str:
 
 def duration(seconds: float) -> str:
     unit, size = next((each for each in (("h", 3600), ("min", 60), ("s", 1)) if seconds >= 1.5 * each[1]), ("s", 1))
-    return f"{seconds / size:,.{1 if seconds >= 1.5 else 3}f} {unit}"
+    return f"{seconds / size:,.{1 if seconds >= 1 else 3}f} {unit}"
 
 
 def round_numbers(low: float, high: float, smallest_spacing: float = 0.0) -> list[float]:
