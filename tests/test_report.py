@@ -23,7 +23,7 @@ def losses(steps, **others):
     return [{"step": step, "train/loss": 1 / step, **others} for step in steps]
 
 
-def test_a_run_leaves_a_page_with_its_curves_samples_and_changed_settings(llama, tmp_path):
+def test_a_run_leaves_a_page_with_its_curves_samples_and_changed_settings(llama, tmp_path, messages):
     keys = {"model.optim.lr": 0.00123, "exp_manager.wandb_logger_kwargs": {"api_key": "hunter2"}}
     out = runs.train("grpo", llama, tmp_path / "first try", keys, val=tiny.prompt_rows(3)).out
     page = Page(out / "report.html")
@@ -37,6 +37,7 @@ def test_a_run_leaves_a_page_with_its_curves_samples_and_changed_settings(llama,
     assert runs.lines(out / "samples.jsonl")[0]["prompt"] == page.texts(".//*[@class='prompt']")[0]
     assert page.settings()["model.optim.lr"] == ["0.00123", "5e-06"] and "model.seed" not in page.settings()
     assert "hunter2" not in (out / "report.html").read_text()
+    assert sum(str(out / "report.html") in message for message in messages) == 1
 
 
 def test_the_page_follows_a_run_through_a_stop_a_failure_and_a_resume(llama, tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ from nemo_aligner.console import log, speak
 from nemo_aligner.demo import data
 from nemo_aligner.errors import AlignerError
 from nemo_aligner.inference import generate, score
+from nemo_aligner.report.page import PAGE
 from nemo_aligner.training.folder import new_folder
 from nemo_aligner.training.loop import Result
 
@@ -51,6 +52,7 @@ def run_demo(model: str, out: str | None = None, steps: int | None = None) -> No
     _compare({"start": model, "after SFT": start, "after PPO": final}, reward)
     print(f"\nThe reward model ranks {rm.metrics['val/acc']:.0%} of the held-out pairs correctly.")
     print(f"The final model is in {final}")
+    print(f"Open {ppo.out / PAGE} for its curves and samples.")
 
 
 def _finished(result: Result) -> Path:

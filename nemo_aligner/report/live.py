@@ -45,6 +45,8 @@ class LiveReport:
             if self._is_ours():
                 self._run.catch_up()
                 write_page(path, render([self._run], status, self._defaults))
+                if not self._due:
+                    log.info("curves and samples are in %s", path)
         except Exception as error:
             if not self._has_warned:
                 log.warning("cannot write %s, which training does not need: %s", path, error)
