@@ -155,6 +155,13 @@ def test_the_shares_of_time(tmp_path):
     assert page.figures() == {"Training loss": "0.3333", "Steps": "3", "Time": "1.7 min", "Tokens a second": "3"}
 
 
+def test_a_training_figure_is_a_recent_mean_and_a_validation_figure_is_the_last(tmp_path):
+    lines = [{"step": step, "train/loss": step**2, "val/loss": step} for step in range(1, 21)]
+    page = Page(report(write_run(tmp_path / "run", lines)))
+    assert page.figures() == {"Validation loss": "20", "Training loss": "343.5", "Steps": "20"}
+    assert page.texts(".//dd/small")[:2] == ["from 1 at step 1", "mean of steps 17 to 20"]
+
+
 @pytest.mark.parametrize("steps", [3_000, pytest.param(100_000, marks=pytest.mark.slow)])
 def test_a_long_run_has_a_small_page_that_keeps_its_spikes_gaps_and_ends(tmp_path, steps):
     values = {step: step % 7 for step in range(1, steps + 1) if not 0.3 < step / steps < 0.4} | {steps // 2: 1000}

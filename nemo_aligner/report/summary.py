@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from nemo_aligner.report.curve import Curve
 from nemo_aligner.report.numbers import duration, figure
 from nemo_aligner.report.run import Run
 
@@ -14,6 +15,8 @@ _HEADLINES = {
     "train/loss": "Training loss",
 }
 LABELS = (*_HEADLINES.values(), "Steps", "Time", "Tokens a second")
+_PARTS = 5
+"""Of a training curve, whose last one is its headline."""
 _PHASE = "train/time_"
 _BETWEEN_STEPS = ("val/time", "train/time_checkpoint")
 # For each metric, its label and its colour in the style sheet.
@@ -49,14 +52,26 @@ def _total(run: Run, *names: str) -> float:
     return sum(run.curves[name].total for name in names if name in run.curves)
 
 
+def _last(curve: Curve, step: int) -> Figure:
+    first, last = curve.first, curve.last
+    notes = [f"at step {last.step:,}"] if last.step < step else []
+    notes += [f"from {figure(first.value)} at step {first.step:,}"] if first != last else []
+    return Figure(figure(last.value), ", ".join(notes))
+
+
+def _recent_mean(curve: Curve) -> Figure:
+    """One step's value says more about its batch than about the model."""
+    points = curve.points[-(len(curve.points) // _PARTS) :]
+    mean = sum(point.total for point in points) / sum(point.count for point in points)
+    return Figure(figure(mean), f"mean of steps {points[0].first_step:,} to {points[-1].last_step:,}")
+
+
 def headlines(run: Run) -> dict[str, Figure]:
     figures = {}
     for name, label in _HEADLINES.items():
         if (curve := run.curves.get(name)) and not (name == "train/loss" and "rollout/rewards" in run.curves):
-            first, last = curve.first, curve.last
-            notes = [f"at step {last.step:,}"] if last.step < run.step else []
-            notes += [f"from {figure(first.value)} at step {first.step:,}"] if first != last else []
-            figures[label] = Figure(figure(last.value), ", ".join(notes))
+            is_noisy = not name.startswith("val/") and len(curve.points) >= 2 * _PARTS
+            figures[label] = _recent_mean(curve) if is_noisy else _last(curve, run.step)
     epochs = run.curves.get("train/epoch")
     figures["Steps"] = Figure(f"{run.step:,}", f"{figure(epochs.last.value, 3)} epoch(s)" if epochs else "")
     if steps := run.curves.get("train/step_time"):
