@@ -50,6 +50,8 @@ def _files():
         "gsm8k.jsonl": sums,
         "pairs.jsonl": tiny.pair_rows(4),
         "held-out.jsonl": tiny.pair_rows(4, seed=1),
+        "train.jsonl": tiny.pair_rows(4),
+        "val.jsonl": tiny.pair_rows(4, seed=1),
         "marked.jsonl": tiny.marked_rows(4),
         "prompts.jsonl": tiny.prompt_rows(4),
         "ratings.jsonl": ratings,
