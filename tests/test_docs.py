@@ -3,12 +3,14 @@
 import ast
 import contextlib
 import importlib
+import os
 import re
 import runpy
 import shutil
 import socket
 import sys
 import tomllib
+from itertools import pairwise
 from pathlib import Path
 
 import huggingface_hub.constants
@@ -149,7 +151,7 @@ def test_examples_are_valid(page):
     [
         ("bash", "nemo-aligner sft --model MODEL \\\n    model.optim.lrr=1  # a comment"),
         ("bash", "nemo-aligner sft --modle MODEL"),
-        ("bash", "A=1 srun --nodes 2 nemo-aligner ppo ... trainer.precision=16"),
+        ("bash", "A=1 srun --nodes 2 nemo-aligner ppo ... model.global_batch_size=0"),
         ("bash", "make test && torchrun -m nemo_aligner serve reward inference.prot=1"),
         ("bash", "nemo-aligner sft --config-path conf --config-name gone"),
         ("bash", "python examples/nlp/gpt/train_gpt_sft.py model.sed=1"),
@@ -199,6 +201,8 @@ def test_examples_run(page, inputs, tmp_path, monkeypatch):
                 stand_ins.make_earlier_results(" ".join(words), folder)
                 with contextlib.nullcontext() if "--dry-run" in words else stopping_once_validated(needs_a_cluster):
                     execute(words)
+                    outputs = [path for flag, path in pairwise(words) if flag in ("--out", "--output")]
+                    assert "--dry-run" in words or "inspect" in words or all(map(os.path.exists, outputs))
 
 
 @each_page()
