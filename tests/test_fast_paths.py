@@ -161,6 +161,16 @@ def test_pointwise_blocks_compile_whole_and_not_again_for_a_new_length(tmp_path,
     assert not warnings_ and 5 <= compiled[0] == compiled[-1]
 
 
+@pytest.mark.slow
+def test_the_compiled_head_follows_its_temperature(monkeypatch):
+    monkeypatch.setattr(checked, "takes_fast_paths", lambda x: True)
+    statistics, logits = checked.fused(head._statistics.portable), torch.randn(18, 64)
+    for scale in (1.5, 1.0, 0.5):  # the second would make it a variable, and the third be given the second's code
+        arguments = logits, scale, False, None, None
+        torch.testing.assert_close(statistics(*arguments), statistics.portable(*arguments))
+    assert statistics.is_trusted
+
+
 INTERPRETED = """
 import torch
 from nemo_aligner.kernels.paged import kernel_agrees

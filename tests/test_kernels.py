@@ -181,3 +181,12 @@ def test_compiled_code_that_fails_its_check_is_not_used(monkeypatch, warnings_, 
     double = checked.fused(lambda x: 2 * x)
     assert [double(torch.ones(1)).item() for _ in range(2)] == [2, 2]
     assert len(warnings_) == 1 and "portable path" in warnings_[0]
+
+
+def test_compiled_code_is_checked_again_for_other_constants(monkeypatch, warnings_):
+    speak(True)
+    monkeypatch.setattr(checked, "takes_fast_paths", lambda x: True)
+    monkeypatch.setattr(torch, "compile", lambda function: lambda x, factor: 2 * x)
+    times = checked.fused(lambda x, factor: factor * x)
+    assert [times(torch.ones(1), factor).item() for factor in (2, 3)] == [2, 3]
+    assert len(warnings_) == 1

@@ -39,16 +39,19 @@ def takes_fast_paths(x: Tensor) -> bool:
 class fused(Generic[P, R]):
     """Decorates pointwise code without autograd. For bf16 on a GPU it is compiled, once for any number of rows.
 
-    The function must not write to its first argument, nor to any other on a GPU, since the check runs it twice.
+    Arguments other than tensors change the compiled code, so each set of them is checked. The function must not write
+    to its first argument, nor to any other on a GPU, since the check runs it twice.
     """
 
     def __init__(self, function: Callable[P, R]) -> None:
         self.portable = function
         self.is_trusted: bool | None = None
+        self._checked: set[tuple[Any, ...]] = set()
 
     @functools.cached_property
     def compiled(self) -> Callable[..., R]:
-        return torch.compile(self.portable)
+        """Floats stay constants: once one is a variable, the compiler can return an earlier value's code."""
+        return torch._dynamo.config.patch(specialize_float=True)(torch.compile(self.portable))
 
     def __call__(self, *arguments: P.args, **named: P.kwargs) -> R:
         first: Any = arguments[0]
@@ -59,8 +62,10 @@ class fused(Generic[P, R]):
             return self.compiled(*map(_any_rows, arguments), **named)
 
         portable = functools.partial(self.portable, *arguments, **named)
-        if self.is_trusted is None:
+        variant = tuple(Tensor if isinstance(each, Tensor) else each for each in (*arguments, *named.values()))
+        if variant not in self._checked:
             self.is_trusted = agrees(f"the compiled {self.portable.__name__.strip('_')}", fast, portable)
+            self._checked.add(variant)
         return fast() if self.is_trusted else portable()
 
 
