@@ -8,8 +8,9 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
-from benchmarks.speed import synthetic
-from benchmarks.speed.job import Job
+from benchmarks.speed import synthetic, tables
+from benchmarks.speed.job import Failed, Job, Result
+from benchmarks.speed.races import Race
 from benchmarks.speed.work import Work
 from tests import runs
 
@@ -44,6 +45,21 @@ def test_a_shared_prompt_counts_once(folder):
 def test_long_prompts_have_their_length(folder):
     work = Work(Job("grpo", folder, folder, rows=3, new_tokens=4, prompt_tokens=512))
     assert all(508 <= len(work.ids(row)) <= 512 for row in work.rows)
+
+
+@pytest.mark.parametrize("fits", [1, 0])
+def test_a_peers_setting_that_fails_costs_only_its_row(monkeypatch, capsys, fits):
+    def measure(job):
+        if job.settings.get("size", 0) > fits:
+            raise Failed("out of memory")
+        return Result(1 if job.side == "ours" else 3, 10, 1, 1)
+
+    monkeypatch.setattr(tables, "measure", measure)
+    monkeypatch.setattr(tables.machine, "matmul_rate", lambda bf16: 1)
+    tables.race(Race("SFT", Job("sft", "", ""), {"small": {"size": 1}, "large": {"size": 2}}), rounds=2)
+    printed = capsys.readouterr()
+    assert "| nemo_aligner | 10 |" in printed.out and "| large | failed |" in printed.out
+    assert ("3.00x the speed" in printed.out) == bool(fits) and "out of memory" in printed.err
 
 
 @pytest.mark.slow

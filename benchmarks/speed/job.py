@@ -49,6 +49,10 @@ class Result:
         return self.tokens / self.seconds
 
 
+class Failed(SystemExit):
+    """With the end of what the run printed."""
+
+
 def measure(job: Job) -> Result:
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [job.library, str(ROOT)]))}
     if job.cores:
@@ -60,6 +64,6 @@ def measure(job: Job) -> Result:
         text=True,
     )
     if child.returncode:
-        sys.exit(f"{job} failed:\n{child.stderr[-6000:]}")
+        raise Failed(f"{job} failed:\n{child.stderr[-6000:]}")
     sys.stderr.writelines(line for line in child.stderr.splitlines(keepends=True) if "failed its check" in line)
     return Result(**json.loads(child.stdout.splitlines()[-1]))

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from importlib.metadata import version
+from importlib.util import find_spec
 
 import torch
 
@@ -12,7 +13,8 @@ ON_GPU = torch.cuda.is_available()
 def describe() -> str:
     device = f"{torch.get_num_threads()} threads of {torch.cpu.get_capabilities()['cpu_name']}"
     device = torch.cuda.get_device_name() if ON_GPU else f"{device} ({torch.backends.cpu.get_cpu_capability()})"
-    return ", ".join([device, *(f"{name} {version(name)}" for name in ("torch", "transformers", "trl"))])
+    installed = filter(find_spec, ("torch", "transformers", "trl"))
+    return ", ".join([device, *(f"{name} {version(name)}" for name in installed)])
 
 
 def has_bf16() -> bool:

@@ -1,9 +1,10 @@
 """Runs each part of the benchmark, and prints its table in Markdown."""
 
+import sys
 from dataclasses import replace
 
 from benchmarks.speed import machine
-from benchmarks.speed.job import Job, Result, measure
+from benchmarks.speed.job import Failed, Job, Result, measure
 from benchmarks.speed.races import Race
 
 # Dense bf16 FLOP/s in NVIDIA's data sheets, for the SXM cards.
@@ -21,23 +22,31 @@ def _header(title: str, first: str, *others: str) -> None:
 
 
 def race(contest: Race, rounds: int) -> None:
-    """Later rounds repeat ours and the peer's best setting, and each keeps its fastest."""
+    """Later rounds repeat ours and the peer's best setting, and each keeps its fastest. A setting may fail."""
     jobs = {"nemo_aligner": replace(contest.job, library=None)}
     jobs |= {name: replace(contest.job, side="peers", settings=settings) for name, settings in contest.peers.items()}
     peak = machine.matmul_rate(contest.job.bf16)
     results = {"nemo_aligner": measure(jobs["nemo_aligner"])}
     peak = (peak + machine.matmul_rate(contest.job.bf16)) / 2  # before and after, since a shared machine drifts
-    results |= {name: measure(jobs[name]) for name in contest.peers}
-    best = max(contest.peers, key=lambda name: results[name].rate)
-    for name in ("nemo_aligner", best) * (rounds - 1):
+    for name in contest.peers:
+        try:
+            results[name] = measure(jobs[name])
+        except Failed as failure:
+            print(failure, file=sys.stderr)
+    best = max(results.keys() & contest.peers, key=lambda name: results[name].rate, default=None)
+    for name in filter(None, ("nemo_aligner", best) * (rounds - 1)):
         results[name] = max(results[name], measure(jobs[name]), key=lambda result: result.rate)
 
     _header(contest.title, "Run", "Tokens", "Seconds", "Tokens/s", "Peak GB", f"Share of {peak / 1e9:,.0f} GFLOP/s")
     for name, each in results.items():
         figures = f"{each.tokens:,}", f"{each.seconds:.1f}", f"{each.rate:,.1f}", f"{each.peak_bytes / 1e9:.2f}"
         _row(name, *figures, f"{each.flops / each.seconds / peak:.0%}")
-    ours, peer = results["nemo_aligner"], results[best]
-    print(f"\n{ours.rate / peer.rate:.2f}x the speed and {ours.peak_bytes / peer.peak_bytes:.2f}x the memory of {best}")
+    for name in (name for name in jobs if name not in results):
+        _row(name, "failed", *[""] * 4)
+    ours = results["nemo_aligner"]
+    if best:
+        speed, memory = ours.rate / results[best].rate, ours.peak_bytes / results[best].peak_bytes
+        print(f"\n{speed:.2f}x the speed and {memory:.2f}x the memory of {best}")
     for rated in (rated for name, rated in _RATED.items() if name in machine.describe()):
         print(f"MFU: {ours.flops / ours.seconds / rated:.0%}")
 
