@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # The last release of TRL that has PPO.
 OLD_TRL := $(VENV)/trl-1.12
-SPEED := $(BIN)/python -m benchmarks.speed --old-trl $(OLD_TRL)
+SPEED := -m benchmarks.speed --old-trl $(OLD_TRL)
 
 .PHONY: demo test test-slow test-cluster test-image test-gpu gpu lint docs benchmark benchmark-server
 
@@ -36,10 +36,12 @@ docs: $(VENV)/.core
 	$(BIN)/python docs/make_keys.py > docs/keys.md
 
 benchmark: $(VENV)/.dev $(OLD_TRL)
-	$(SPEED) --data $(or $(DATA),$(error set DATA to the folder of the data files in docs/speed.md)) $(ARGS)
+	$(BIN)/python $(SPEED) --data $(or $(DATA),$(error set DATA to the folder of the data files in docs/speed.md)) $(ARGS)
 
-gpu: test-gpu $(OLD_TRL)
-	$(SPEED) --random 1b $(ARGS)
+# It installs nothing: a GPU machine has its own build of PyTorch, and may have no network.
+gpu:
+	$(PYTHON) -m pytest -m gpu tests/test_gpu.py
+	$(PYTHON) $(SPEED) --random 1b $(ARGS)
 
 benchmark-server: $(VENV)/.dev
 	$(BIN)/python benchmarks/reward_server.py $(or $(DATA),$(error set DATA to a JSONL file of rows to score))
