@@ -10,6 +10,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from nemo_aligner.console import log
 from nemo_aligner.data.blend import shuffled
 from nemo_aligner.data.order import DataOrder, Position, rows_within
@@ -226,6 +228,8 @@ class Loop:
         state.consumed_samples += len(items)
         report = self.algorithm.step(Step(state.step, items, self._upcoming(after), state.position))
         state.position = after
+        if (device := self.algorithm.world.device).type == "cuda":  # the update is only queued so far
+            torch.cuda.current_stream(device).synchronize()
         seconds = time.perf_counter() - started + report.earlier_seconds
         for role, engine in self.algorithm.engines.items():
             skipped = engine.counters.skipped_in_a_row
