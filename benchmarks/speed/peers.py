@@ -29,11 +29,22 @@ def _now() -> float:
 
 
 class Clock(TrainerCallback):
-    def on_train_begin(self, *arguments: Any, **named: Any) -> None:
-        self.started, self.steps = _now(), 0
+    """As in ours, the logging and fetching between steps do not count. PPO alone does not say when a step begins."""
+
+    seconds, steps = 0.0, 0
+
+    def on_step_begin(self, *arguments: Any, **named: Any) -> None:
+        self.started = _now()
+
+    on_train_begin = on_step_begin
 
     def on_step_end(self, *arguments: Any, **named: Any) -> None:
-        self.seconds, self.steps = _now() - self.started, self.steps + 1
+        self.seconds, self.steps = self.seconds + _now() - self.started, self.steps + 1
+        self.on_step_begin()
+
+
+def _frozen_dtype(job: Job) -> torch.dtype:
+    return torch.bfloat16 if job.bf16 else torch.float32
 
 
 def _model(job: Job, dtype: torch.dtype = torch.float32) -> Any:
@@ -87,7 +98,10 @@ def dpo(job: Job, work: Work, out: str) -> float:
 
     lengths = [max(len(prompt + answer) for prompt, answer in work.exchanges(row)) for row in work.rows]
     rows = Dataset.from_list(work.rows).add_column("length", lengths)  # for grouping
-    config = trl.DPOConfig(max_length=None, remove_unused_columns=False, **_arguments(job, out))
+    scored = None if ON_GPU else 1  # pairs are scored in the file's order, and on a CPU padding costs more than calls
+    config = trl.DPOConfig(
+        max_length=None, remove_unused_columns=False, precompute_ref_batch_size=scored, **_arguments(job, out)
+    )
     seconds = _train(Trainer, job, work, config, train_dataset=rows)
     assert len(ahead) == job.settings.get("precompute_ref_log_probs", False)
     return seconds + sum(ahead)
@@ -122,21 +136,25 @@ def ppo(job: Job, work: Work, out: str) -> float:
         num_sample_generations=0,
         temperature=1.0,
         kl_coef=PPO_KL_PENALTY,
+        tf32=ON_GPU or None,  # its rollouts are outside autocast
         **_arguments(job, out),
     )
     folder, policy = work.reward_model(out), _model(job)
     policy.generation_config.eos_token_id = None
     work.tokenizer.padding_side = "left"
     work.tokenizer.pad_token = work.tokenizer.convert_ids_to_tokens(0)  # it must differ from the template's tokens
-    reward, value = (AutoModelForSequenceClassification.from_pretrained(folder, dtype=torch.float32) for _ in range(2))
+    frozen = _frozen_dtype(job)
+    reward, value = (
+        AutoModelForSequenceClassification.from_pretrained(folder, dtype=dtype) for dtype in (frozen, torch.float32)
+    )
     prompts = Dataset.from_list([{"input_ids": work.ids(row)} for row in work.rows])
     work.generated_in_full()
-    models = {"model": policy, "ref_model": _model(job), "reward_model": reward, "value_model": value}
+    models = {"model": policy, "ref_model": _model(job, frozen), "reward_model": reward, "value_model": value}
     return _train(PPOTrainer, job, work, config, train_dataset=prompts, eval_dataset=prompts, **models)
 
 
 def generate(job: Job, work: Work, out: str) -> float:
-    model, end = _model(job, torch.bfloat16 if job.bf16 else torch.float32), work.tokenizer.eos_token_id
+    model, end = _model(job, _frozen_dtype(job)), work.tokenizer.eos_token_id
     config = GenerationConfig(max_new_tokens=job.new_tokens, do_sample=False, eos_token_id=end, pad_token_id=end)
     prompts, answers, started = sorted(map(work.ids, work.rows), key=len), [], _now()
     if size := job.settings.get("batch"):
