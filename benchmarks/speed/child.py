@@ -6,7 +6,7 @@ import os
 import resource
 import sys
 import tempfile
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib import import_module
 
 import torch
@@ -33,7 +33,7 @@ if __name__ == "__main__":
     if job.cores:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: job.cores])
     if torch.cuda.is_available():  # the first run compiles kernels
-        run(job)
+        run(replace(job, steps=1))
         gc.collect()
         torch.cuda.reset_peak_memory_stats()
     print(json.dumps(asdict(run(job))))

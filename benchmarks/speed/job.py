@@ -57,6 +57,7 @@ def measure(job: Job) -> Result:
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [job.library, str(ROOT)]))}
     if job.cores:
         environment["OMP_NUM_THREADS"] = str(job.cores)
+    print(f"running {job.method}, {job.side} {job.settings or ''}", file=sys.stderr, flush=True)
     child = subprocess.run(
         [sys.executable, "-m", "benchmarks.speed.child", json.dumps(asdict(job))],
         env=environment,

@@ -1,4 +1,4 @@
-"""Each method in nemo_aligner, at its default settings. A function returns the seconds that the steps took."""
+"""Each method in nemo_aligner, at its default layout. A function returns the seconds that the steps took."""
 
 import json
 import time
@@ -55,7 +55,7 @@ dpo = sft  # a step's time includes that of its reference scores
 
 def grpo(job: Job, work: Work, out: str) -> float:
     keys = {"num_rollout_samples": job.rows, "num_rollouts_per_prompt": job.each, "kl_penalty": 0.0}
-    keys["length_params.max_length"] = job.new_tokens
+    keys |= {"length_params.max_length": job.new_tokens, "offload_adam_states": False}
     return _train(job, work, out, {f"model.grpo.{key}": value for key, value in keys.items()}, reward=work.reward)
 
 
@@ -63,6 +63,7 @@ def ppo(job: Job, work: Work, out: str) -> float:
     keys = {
         "model.ppo.num_rollout_samples": job.rows,
         "model.ppo.mask_unfinished": False,
+        "model.ppo.offload_adam_states": False,
         "model.ppo.length_params": {"min_length": job.new_tokens, "max_length": job.new_tokens},
         "trainer.ppo.initial_policy_kl_penalty": PPO_KL_PENALTY,
     }

@@ -7,7 +7,8 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from nemo_aligner.batch.sample import Sample, to_device
+from nemo_aligner.batch.device import to_device
+from nemo_aligner.batch.sample import Sample
 
 S = TypeVar("S", bound=Sample)
 

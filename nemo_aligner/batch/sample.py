@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int32]
@@ -52,8 +51,3 @@ def common_prefix(a: Ints, b: Ints) -> int:
     length = min(len(a), len(b))
     differences = np.flatnonzero(a[:length] != b[:length])
     return int(differences[0]) if len(differences) else length
-
-
-def to_device(values: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """From the host, without waiting for the device's queue to empty."""
-    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values.to(device)

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nemo_aligner.batch.sample import Sample, common_prefix, ints, to_device
+from nemo_aligner.batch.device import to_device
+from nemo_aligner.batch.sample import Sample, common_prefix, ints
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import varlen
 
-from nemo_aligner.batch.sample import to_device
+from nemo_aligner.batch.device import to_device
 from nemo_aligner.batch.tree import Segments
 from nemo_aligner.kernels.checked import agrees, takes_fast_paths
 from nemo_aligner.kernels.cpu_attention import Blocks, attend_in_blocks

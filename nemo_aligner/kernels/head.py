@@ -16,7 +16,7 @@ from nemo_aligner.kernels.linear import add_outer_product
 from nemo_aligner.kernels.products import fastest
 from nemo_aligner.parallel.group import Group
 
-TILE_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 26}
+TILE_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 25}
 KEPT_LOGITS = 1 << 26
 
 

@@ -17,7 +17,10 @@ SMALLEST = 1 << 16
 
 @contextmanager
 def _through_onednn() -> Iterator[None]:
-    """Allowing bf16 is the one switch that sends fp32 to oneDNN, which stays in fp32 on a processor without AMX."""
+    """Allowing bf16 is the one switch that sends fp32 to oneDNN, which stays in fp32 on a processor without AMX.
+
+    The switch is the whole process's, so another thread's products may follow it. They too stay in fp32.
+    """
     switch = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before, switch.fp32_precision = switch.fp32_precision, "bf16"
     try:

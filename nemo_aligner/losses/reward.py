@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nemo_aligner.batch.device import to_device
 from nemo_aligner.batch.outputs import Outputs
-from nemo_aligner.batch.sample import Sample, to_device
+from nemo_aligner.batch.sample import Sample
 from nemo_aligner.losses.base import Loss, Mean, Metrics
 
 

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nemo_aligner.batch.device import to_device
 from nemo_aligner.batch.outputs import Likeliest, Needs, Outputs
-from nemo_aligner.batch.sample import to_device
 from nemo_aligner.batch.tree import MicroBatch
 from nemo_aligner.kernels.head import VocabularyShard, likeliest_tokens, target_logprobs
 from nemo_aligner.kernels.linear import linear

@@ -3,6 +3,7 @@
 The tensor and pipeline ranks of that copy run this in step, and agree because they are told the same tokens.
 """
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -12,12 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nemo_aligner.batch.device import to_device
 from nemo_aligner.batch.plan import Limits, plan
-from nemo_aligner.batch.sample import Sample, ints, to_device
+from nemo_aligner.batch.sample import Sample, ints
 from nemo_aligner.batch.tree import pack
 from nemo_aligner.engine.settings import LayoutSettings
 from nemo_aligner.kernels.attention import TreeAttention
-from nemo_aligner.kernels.paged import ByPage, ByTable
+from nemo_aligner.kernels.paged import PAGE, ByPage, ByTable
 from nemo_aligner.kernels.prepacked import Prepacked
 from nemo_aligner.models.decoder import Decoder
 from nemo_aligner.models.forward_pass import Attend, Pass
@@ -30,6 +32,8 @@ from nemo_aligner.rollout.cache import KVCache, Pages, Read, step_inputs
 from nemo_aligner.rollout.choose import next_tokens
 from nemo_aligner.rollout.decoding import Decoding, StopRule
 from nemo_aligner.rollout.graphs import Graphs, can_capture
+
+_TOKENS_AHEAD = 512
 
 
 @dataclass
@@ -84,7 +88,10 @@ class Batcher(Backend):
             self.graphs.clear()
 
     def _arrange(self) -> None:
-        self.cache.arrange(self.live.values(), (prompt.pages for prompt in self.prompts.values()))
+        # Graphs are captured again whenever the cache grows, so it then grows for some time to come.
+        left = (each.request.stopping.max_new_tokens - len(each.tokens) for each in self.live if self.graphs)
+        spare = sum(math.ceil(min(tokens, _TOKENS_AHEAD) / PAGE) for tokens in left)
+        self.cache.arrange(self.live.values(), (prompt.pages for prompt in self.prompts.values()), spare)
 
     def _forward(self, tokens: Tensor, positions: Tensor, attend: Attend, wanted: Tensor | None = None) -> Tensor:
         """A prefill names the rows that are `wanted`. Stages before the last return no rows."""

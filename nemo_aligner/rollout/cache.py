@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nemo_aligner.batch.sample import to_device
+from nemo_aligner.batch.device import to_device
 from nemo_aligner.kernels.paged import PAGE
 from nemo_aligner.models.decoder import Decoder
 from nemo_aligner.models.forward_pass import Attend
@@ -57,10 +57,11 @@ class KVCache:
         self.capacity = 0
         """In pages. The last is never given out, and takes the writes of a CUDA graph's filler rows."""
 
-    def arrange(self, read: Iterable[Pages], held: Iterable[Pages] = ()) -> None:
+    def arrange(self, read: Iterable[Pages], held: Iterable[Pages] = (), spare: int = 0) -> None:
         """Give every page a place, and free those that are not named.
 
         The pages that a step reads come first and without gaps, and the shared ones first among them. Few have to move.
+        If the pools must grow, they get room for at least `spare` more.
         """
         readers = Counter(chain.from_iterable(read))
         shared, own = ([page for page, count in readers.items() if (count > 1) == kind] for kind in (True, False))
@@ -75,7 +76,7 @@ class KVCache:
                     before, page.place = page.place, next(gaps)
                     moves += [(before, page.place)] * (before is not None)
         if start >= self.capacity:
-            growth = capacity_for(start) - self.capacity
+            growth = max(capacity_for(start), start + spare + 1) - self.capacity
             self.capacity += growth
             for layer, pool in self.pools.items():
                 self.pools[layer] = F.pad(pool, (0, 0, 0, 0, 0, 0, 0, growth))

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nemo_aligner.batch.sample import to_device
+from nemo_aligner.batch.device import to_device
 from nemo_aligner.rollout.base import Sampling
 from nemo_aligner.rollout.decoding import Decoding
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nemo_aligner.batch.sample import to_device
+from nemo_aligner.batch.device import to_device
 from nemo_aligner.kernels.checked import agrees
 from nemo_aligner.kernels.paged import PAGE
 from nemo_aligner.models.decoder import Decoder
