@@ -332,3 +332,8 @@ def test_lines_without_end_are_refused(read, monkeypatch):
         with pytest.raises(InputError, match=r"line 2: the row goes on for over 200 lines.*never closed"):
             read(name, start + "1,\n" * 300)
     assert len(read("a.json", json.dumps(ROWS * 200, indent=1))) == len(read("a.csv", CSV + BODY * 199)) == 400
+
+
+def test_an_encoding_meant_for_another_file_does_not_garble_utf8(read):
+    with pytest.raises(InputError, match=r"line 2: the text is UTF-8, which .*cp1252 would garble"):
+        read("plain.csv", CSV, encoding="cp1252")

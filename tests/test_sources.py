@@ -214,7 +214,9 @@ def test_a_hub_data_set_downloads_one_split_and_then_works_offline(hub, passes, 
 def test_the_cache_follows_a_globs_files_and_how_they_are_read(tmp_path, passes):
     (tmp_path / "a.csv").write_bytes(b'text\n"\xc3\xa9"')
     assert prepared("*.csv*") == prepared("*.csv*") == ["é"] and len(passes) == 1
-    assert prepared("*.csv*", encoding="cp1252") + prepared("*.csv*", table_quotes=False) == ["Ã©", '"é"']
+    assert prepared("*.csv*", table_quotes=False) == ['"é"']
+    with pytest.raises(InputError, match="would garble"):  # so it was read again
+        prepared("*.csv*", encoding="cp1252")
     (tmp_path / "b.csv.gz").write_bytes(gzip.compress(b"text\nb"))
     assert prepared("*.csv*") == prepared(".") == ["é", "b"]
     before = (first := tmp_path / "a.csv").stat()

@@ -3,6 +3,7 @@
 import io
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 
 from nemo_aligner.data.files.limits import MAX_LINES, max_row_size, too_large
 from nemo_aligner.data.settings import FileSettings
@@ -17,6 +18,7 @@ class Text:
         self.name, self.settings, self.limit = name, settings, max_row_size(settings)
         marked = json.detect_encoding(file.peek(4))  # plain "utf-8" is its answer to a file that does not say
         self._file = io.TextIOWrapper(file, settings.encoding if marked == "utf-8" else marked, newline="")
+        self._may_be_utf8 = marked == "utf-8" and settings.encoding not in ("utf-8", "utf-8-sig")
         self.line, self.start, self._blanks = 1, "", 0
         """`start` is the first line that is not blank, or the first block of it, and `line` the one being read."""
         while not self.start.strip() and (piece := self._read(BLOCK)):
@@ -77,8 +79,20 @@ class Text:
             raise self._undecodable(self.line + ahead) from None
         except UnicodeError:  # UTF-16 without its mark
             raise self._undecodable(self.line) from None
+        if self._may_be_utf8 and not piece.isascii():
+            self._refuse_utf8(piece)
         self.line += _is_ended(piece)
         return piece
+
+    def _refuse_utf8(self, piece: str) -> None:
+        """One-byte encodings turn UTF-8 into nonsense without complaint. The first line past ASCII settles it."""
+        self._may_be_utf8, encoding = False, self.settings.encoding
+        with suppress(UnicodeError):
+            if len(raw := piece.encode(encoding)) == len(piece) > len(raw.decode()):
+                raise InputError(
+                    f"{self.where(self.line)}: the text is UTF-8, which model.data.encoding={encoding} would garble. "
+                    "Set it to utf-8, and save any file that is not as UTF-8"
+                )
 
     def _undecodable(self, line: int) -> InputError:
         return InputError(
