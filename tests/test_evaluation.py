@@ -267,9 +267,16 @@ def test_each_row_gives_what_it_can_under_the_length_rule(llama, warnings_):
 
     result = evaluate(llama, rows, reward=short, overrides=SHORT | {"model.encoder_seq_length": 60})
     counts = {name: (each.count, each.prompts) for name, each in result.figures.items()}
-    assert counts == {"loss": (3, 3), "reward": (5, 3), "length": (6, 4), "finished": (6, 4)}
+    assert counts == {"loss": (2, 2), "reward": (6, 4), "length": (7, 5), "finished": (7, 5)}
     assert any("dropped 1 longer than 60" in message for message in warnings_)
-    assert result.figures["reward"].model.low < 0.6  # three prompts with full marks prove little
+    assert result.figures["reward"].model.low < 0.6  # four prompts with full marks prove little
+
+
+@pytest.mark.parametrize(("algorithm", "figure"), [("grpo", "length"), ("sft", "loss")])
+def test_text_rows_are_what_they_were_to_the_run(llama, tmp_path, algorithm, figure):
+    rows = [{"text": row["prompt"], "wanted": "e"} for row in tiny.prompt_rows(8)]
+    out = runs.train(algorithm, llama, tmp_path, {"trainer.max_steps": 1}, rows=rows).out
+    assert evaluate(out, rows[:2], overrides=SHORT).figures.keys() & {"length", "loss"} == {figure}
 
 
 def test_a_base_with_another_template_reads_the_models_ids_and_the_result_says_so(llama, tmp_path):

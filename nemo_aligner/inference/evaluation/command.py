@@ -55,12 +55,13 @@ class _Job:
 
     def _evaluate(self, world: World) -> Evaluation:
         settings, model = self.settings, self.settings.pretrained_checkpoint.required()
-        ranks = _ranks(model)
-        rows = HeldOut.read(settings.model.data, self.rows, settings.eval.max_rows, ranks)
+        ranks, has_reward = _ranks(model), bool(self.rewards or settings.reward.source)
+        texts_are_prompts = has_reward or bool(self.run and self.run.is_online)
+        rows = HeldOut.read(settings.model.data, self.rows, settings.eval.max_rows, ranks, texts_are_prompts)
         inputs = [name for files in settings.model.data.data_prefix.values() for name in files]
         output = checked_output(settings.output_path, *inputs, *rows.files) if settings.output_path else None
         result = Evaluation(model, self._base(ranks), rows.name)
-        if ranks and (self.rewards or settings.reward.source):
+        if ranks and has_reward:
             raise InputError(f"{model} is a reward model, so it has no responses for --reward to score")
         comparison = (
             RankingComparison(settings, world, rows, result)

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TypeVar
 
 from nemo_aligner.batch.chunks import chunks
@@ -15,7 +16,7 @@ from nemo_aligner.data.records import Record
 from nemo_aligner.data.tokens import vocabulary_hash
 from nemo_aligner.engine.base import Engine
 from nemo_aligner.errors import InputError
-from nemo_aligner.inference.evaluation.rows import Answered, HeldOut, has_answer, has_prompt, report
+from nemo_aligner.inference.evaluation.rows import Answered, HeldOut, report
 from nemo_aligner.inference.evaluation.settings import EvalSettings
 from nemo_aligner.inference.model import LanguageModel
 from nemo_aligner.parallel.mesh import World
@@ -55,9 +56,11 @@ class Policies:
         self.vocab_size = min(model.source.spec.vocab_size for model in self.models)
 
         answers = Answers(self.encoder, LengthRule(settings.model.data, self.length, self.vocab_size))
-        self.answered, answers_tally = rows.convert("answers", has_answer, lambda each: Answered.all_of(answers, each))
+        self.answered, answers_tally = rows.convert("answers", rows.has_answer, partial(Answered.all_of, answers))
         count = settings.eval.num_responses
-        contexts, prompts_tally = rows.convert("prompts", lambda each: count > 0 and has_prompt(each), self._prompter())
+        contexts, prompts_tally = rows.convert(
+            "prompts", lambda each: count > 0 and rows.has_prompt(each), self._prompter()
+        )
         report([answers_tally, prompts_tally])
         self.requests = [(index, context, number) for index, context in contexts.items() for number in range(count)]
         """A row's place, its prompt, and which of its responses this is."""

@@ -27,9 +27,13 @@ class HeldOut:
     records: Sequence[Record]
     files: Sequence[str]
     regroup: Regroup
+    texts_are_prompts: bool
+    """As the online methods take `text` rows. Otherwise all of one is an answer, as in SFT."""
 
     @classmethod
-    def read(cls, data: DataSettings, given: Rows | None, most: int | None, ranks: bool) -> "HeldOut":
+    def read(
+        cls, data: DataSettings, given: Rows | None, most: int | None, ranks: bool, texts_are_prompts: bool
+    ) -> "HeldOut":
         """Rated answers to one prompt become a pair. For a model that `ranks`, so do text rows in twos."""
         split = min((name for name in data.data_prefix if name.startswith("validation")), default="validation")
         if given is not None or split in data.data_prefix:
@@ -45,7 +49,18 @@ class HeldOut:
         if not ranks and any(each.rejected is not None for each in pair_ratings(found)):
             found = list(pair_ratings(found))
         name = ", ".join(map(records.describe, records.sources))
-        return cls(name, found, [origin.name for origin in records.origins], regroup)
+        return cls(name, found, [origin.name for origin in records.origins], regroup, texts_are_prompts)
+
+    def has_prompt(self, record: Record) -> bool:
+        return self.texts_are_prompts if record.layout == "text" else bool(record.prompt) and not record.tokenized
+
+    def has_answer(self, record: Record) -> bool:
+        """One that the model should find likely, so not one that is marked bad."""
+        if isinstance(chat := record.prompt, NemoChat):
+            return any(turn.text and turn.speaker != chat.mask for turn in chat.turns) and bool(chat.turns[-1].text)
+        if record.answer is None:
+            return not self.texts_are_prompts if record.layout == "text" else bool(record.tokenized)
+        return record.rejected is not None or not is_marked_bad(record.row)
 
     def convert(
         self, what: str, wanted: Callable[[Record], bool], convert: Callable[[Record], T]
@@ -105,19 +120,6 @@ def prompt_of(record: Record) -> Hashable:
     if record.tokenized:
         return tuple(tuple(each.ids) for each in record.tokenized)
     return repr(record.prompt or (record.answer, record.rejected))
-
-
-def has_prompt(record: Record) -> bool:
-    return bool(record.prompt) and record.layout != "text" and not record.tokenized
-
-
-def has_answer(record: Record) -> bool:
-    """One that the model should find likely, so not one that is marked bad."""
-    if isinstance(chat := record.prompt, NemoChat):
-        return any(turn.text and turn.speaker != chat.mask for turn in chat.turns) and bool(chat.turns[-1].text)
-    if record.answer is None:
-        return record.layout == "text" or bool(record.tokenized)
-    return record.rejected is not None or not is_marked_bad(record.row)
 
 
 @dataclass(frozen=True)

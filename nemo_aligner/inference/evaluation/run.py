@@ -47,6 +47,10 @@ class Run:
     def start(self) -> str:
         return self._located(self.keys[MODEL_KEY])
 
+    @property
+    def is_online(self) -> bool:
+        return "reward.source" in self.keys
+
     def defaults(self) -> list[Override]:
         """How it read text and sampled. Its reward is left out, since a saved file must not choose code to run."""
         chosen = {}
