@@ -279,6 +279,15 @@ def test_text_rows_are_what_they_were_to_the_run(llama, tmp_path, algorithm, fig
     assert evaluate(out, rows[:2], overrides=SHORT).figures.keys() & {"length", "loss"} == {figure}
 
 
+def test_a_file_with_other_columns_is_read_by_its_own_mapping_and_checked_for_leaks(llama, tmp_path):
+    rows = [{"q": f"What is {number}?", "a": "yes"} for number in range(8)]
+    keys = {"trainer.max_steps": 1, "model.data.columns": {"instruction": "q", "output": "a"}}
+    out = runs.train("sft", llama, tmp_path / "run", keys, rows=tiny.write_rows(tmp_path / "rows.jsonl", rows)).out
+    chats = [{"turns": [tiny.user(f"what is {number}?"), tiny.assistant("no")]} for number in (7, 8, 9)]
+    result = evaluate(out, chats, overrides=NO_RESPONSES | {"model.data.columns": {"messages": "turns"}})
+    assert result.figures["loss"].count == 3 and "Not held out: 1 of the 3" in str(result)
+
+
 def test_a_base_with_another_template_reads_the_models_ids_and_the_result_says_so(llama, tmp_path):
     base = shutil.copytree(llama, tmp_path / "base")
     (base / "chat_template.jinja").unlink()

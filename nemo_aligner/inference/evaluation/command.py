@@ -46,9 +46,10 @@ class _Job:
             last.append(literal(_HELD_OUT, [settings.input_path]))
         if run:
             last.append(literal(MODEL_KEY, run.model))
-        return cls(
-            load_settings(EvalSettings, [*(run.defaults() if run else ()), *overrides, *last]), run, rows, rewards
-        )
+        inherited = run.defaults() if run else []
+        if settings.model.data.columns:  # a mapping describes one file, so two are not merged
+            inherited = [each for each in inherited if not each.key.startswith("model.data.columns")]
+        return cls(load_settings(EvalSettings, [*inherited, *overrides, *last]), run, rows, rewards)
 
     def launch(self) -> Evaluation:
         return launch(self._evaluate, world_size(self.settings.trainer.devices, self.settings.trainer.num_nodes))

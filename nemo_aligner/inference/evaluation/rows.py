@@ -9,6 +9,7 @@ from nemo_aligner.batch.sample import Sample
 from nemo_aligner.console import log
 from nemo_aligner.data.answers import Answers, Transcript
 from nemo_aligner.data.dataset import Rows, Tally, Unusable, attempt
+from nemo_aligner.data.held_out import prompt_hash
 from nemo_aligner.data.pairs import is_marked_bad, pair_up
 from nemo_aligner.data.ratings import pair_ratings
 from nemo_aligner.data.records import NemoChat, Record
@@ -76,7 +77,7 @@ class HeldOut:
 
     def count_trained_on(self, training: DataSettings) -> int:
         """Of these rows, those whose prompt is in the run's training files. Nothing is tokenised."""
-        own = list(map(prompt_of, self.records))
+        own = list(map(prompt_hash, self.records))
         unseen, count = set(own), 0
         try:
             records = training_records(training, {})
@@ -84,7 +85,7 @@ class HeldOut:
                 records, _ = records.divided(training.held_out_share())
             trained = records.grouped(self.regroup) if records else ()
             for count, record in enumerate(islice(trained, _TRAINING_ROWS_CHECKED), 1):  # noqa: B007
-                unseen.discard(prompt_of(record))
+                unseen.discard(prompt_hash(record))
         except InputError as error:
             log.warning("cannot check whether the run trained on these rows: %s", error)
         if count == _TRAINING_ROWS_CHECKED:
