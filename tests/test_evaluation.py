@@ -288,6 +288,13 @@ def test_a_file_with_other_columns_is_read_by_its_own_mapping_and_checked_for_le
     assert result.figures["loss"].count == 3 and "Not held out: 1 of the 3" in str(result)
 
 
+def test_a_prompt_whose_answers_are_rated_alike_still_has_a_loss_and_responses(llama):
+    rated = [("the", " cat", 4), ("the", " dog", 1), ("a", " mat", 2), ("a", " red", 2), ("why", " no", 3)]
+    rows = [{"prompt": prompt, "response": answer, "helpfulness": rating} for prompt, answer, rating in rated]
+    counts = {name: each.count for name, each in evaluate(llama, rows, overrides=SHORT).figures.items()}
+    assert counts == {"loss": 3, "likelihood_accuracy": 1, "length": 3, "finished": 3}
+
+
 def test_a_base_with_another_template_reads_the_models_ids_and_the_result_says_so(llama, tmp_path):
     base = shutil.copytree(llama, tmp_path / "base")
     (base / "chat_template.jinja").unlink()

@@ -24,16 +24,19 @@ def ratings(record: Record, names: Sequence[str]) -> list[float | None]:
     return [None if record.row.fields.get(name) is None else numbers(record.row, name)[0] for name in names]
 
 
-def pair_ratings(records: Iterable[Record]) -> Iterator[Record]:
-    """Of adjacent rated answers to one prompt, the most helpful against the least. Other records pass through."""
+def pair_ratings(records: Iterable[Record], keeps_ties: bool = False) -> Iterator[Record]:
+    """Of adjacent rated answers to one prompt, the most helpful against the least. Other records pass through.
+
+    Answers that do not differ are unusable or, with `keeps_ties`, stand as the first of them.
+    """
     for prompt, group in groupby(records, lambda record: [record.prompt] if is_rated(record) else None):
         if prompt is None:
             yield from group
         else:
-            yield _best_and_worst(list(group))
+            yield _best_and_worst(list(group), keeps_ties)
 
 
-def _best_and_worst(group: list[Record]) -> Record:
+def _best_and_worst(group: list[Record], keeps_ties: bool) -> Record:
     layout = f"{group[0].layout} (one row a prompt, paired by {OVERALL})"
     scored = [
         (score, record)
@@ -41,7 +44,7 @@ def _best_and_worst(group: list[Record]) -> Record:
         if (score := ratings(record, [OVERALL])[0]) is not None and not is_blank(record.answer)
     ]
     if len({score for score, _ in scored}) < 2:
-        reason = f"without adjacent answers that differ in {OVERALL}"
+        reason = None if keeps_ties else f"without adjacent answers that differ in {OVERALL}"
         return replace(group[0], layout=layout, unusable=group[0].unusable or reason)
     (high, best), (low, worst) = (pick(scored, key=lambda each: each[0]) for pick in (max, min))
     fields = {**best.row.fields, "chosen_reward": high, "rejected_reward": low, "margin": high - low}

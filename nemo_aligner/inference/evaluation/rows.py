@@ -47,8 +47,8 @@ class HeldOut:
             )
         regroup = _in_pairs if ranks else iter
         found = list(islice(records.grouped(regroup), most))
-        if not ranks and any(each.rejected is not None for each in pair_ratings(found)):
-            found = list(pair_ratings(found))
+        if not ranks:
+            found = list(pair_ratings(found, keeps_ties=True))
         name = ", ".join(map(records.describe, records.sources))
         return cls(name, found, [origin.name for origin in records.origins], regroup, texts_are_prompts)
 
