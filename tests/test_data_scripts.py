@@ -113,6 +113,8 @@ def test_long_and_broken_dialogues_are_removed(tmp_path, warnings_):
     assert run_script("data/sft/remove_long_dialogues.py", *flags) == 0
     assert runs.lines(tmp_path / "out.jsonl") == rows[:1]
     assert "no trained token" in warnings_[0] and "no turn is from 'Nobody'" in warnings_[1]
+    assert run_script("data/sft/remove_long_dialogues.py", *flags, "--output_file", tmp_path / "in.jsonl") == 2
+    assert runs.lines(tmp_path / "in.jsonl") == rows
 
 
 @pytest.fixture

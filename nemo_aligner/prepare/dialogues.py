@@ -6,15 +6,16 @@ from typing import Any
 from nemo_aligner.data.attributes import EXTRA_IDS
 from nemo_aligner.data.dataset import Unusable, usable
 from nemo_aligner.data.encoder import Encoder
-from nemo_aligner.data.files import read_rows
+from nemo_aligner.data.files import locate, read_rows
 from nemo_aligner.data.layouts import Layouts
 from nemo_aligner.data.records import Record
 from nemo_aligner.data.settings import DataSettings
 from nemo_aligner.errors import InputError
-from nemo_aligner.inference.tool import write_lines
+from nemo_aligner.inference.tool import checked_output, write_lines
 
 
 def remove_long(name: str, output: Path, tokenizer: Any, length: int) -> None:
+    checked_output(str(output), *locate(name))
     settings = DataSettings(chat_prompt_tokens=EXTRA_IDS)
     layouts, encoder = Layouts(settings), Encoder(tokenizer, settings, default_tokens=EXTRA_IDS)
 
