@@ -282,8 +282,8 @@ def test_ktos_labels(llama, tmp_path):
     ]
     for name, others in {"nemo": nemos, "pairs": tiny.pair_rows(4)}.items():
         assert runs.series(run(name, others), "train/loss") == runs.series(run("plain", rows), "train/loss")
-    for label in ("choosen", None, 2):
-        with pytest.raises(InputError, match=f"row 2: 'preference' is {label!r}, which is neither good"):
+    for label, problem in (("choosen", "'choosen', which is neither good"), (None, "null"), (2, "2, which is neither")):
+        with pytest.raises(InputError, match=f"row 2: .*'preference' is {problem}"):
             run("bad", [nemos[0], nemos[1] | {"preference": label}])
 
 

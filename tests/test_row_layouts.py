@@ -233,3 +233,9 @@ def test_verls_ground_truth_reaches_the_rewards(cells):
     )
     own.check([record])
     assert own.submit(responses)() == [1, 0]
+
+
+def test_the_advice_for_an_unknown_row_leads_somewhere():
+    with pytest.raises(InputError, match=r"not the header.*{prompt:Query,completion:Reply}"):
+        read({"Query": "a", "context": "b", "Reply": "c"}, cells=True)
+    assert read({"problem": "2+2", "answer": "4"}, columns={"completion": "answer"}).answer == "4"

@@ -22,9 +22,8 @@ def _word(value: object) -> str:
 
 
 def is_good(row: Row) -> bool:
-    if not (keys := [key for key in _MARK_KEYS if key in row.fields]):
-        raise row.error(f"a 'label' of true or false is needed, but {lacking(row, 'label')}")
-    key = next((key for key in keys if row.fields[key] is not None), keys[0])
+    if (key := next((key for key in _MARK_KEYS if row.fields.get(key) is not None), None)) is None:
+        raise row.error(f"a 'label' of true or false is needed, but {lacking(row, 'label', *_MARK_KEYS)}")
     if (mark := _MARKS.get(_word(row.fields[key]))) is None:
         raise row.error(
             f"'{key}' is {row.fields[key]!r:.60}, which is neither good (true, chosen) nor bad (false, rejected)"

@@ -6,7 +6,7 @@ from nemo_aligner.data import pretokenized
 from nemo_aligner.data.layouts import nemo, prompted
 from nemo_aligner.data.layouts.columns import Columns
 from nemo_aligner.data.layouts.messages import messages
-from nemo_aligner.data.layouts.names import ANSWERS, DIALOGUES, PAIRS, REQUESTS, SIDES
+from nemo_aligner.data.layouts.names import ANSWERS, DIALOGUES, PAIRS, REQUESTS, SIDES, TEXTS
 from nemo_aligner.data.layouts.prompted import Keys
 from nemo_aligner.data.layouts.values import field, first_of
 from nemo_aligner.data.records import NO_TEXT, Record, Row
@@ -60,7 +60,7 @@ class Layouts:
             text = field(row, "text")
             return Record(row, "text", text, whole=True, unusable=None if text.strip() else NO_TEXT), ["text"]
         if fields.get("problem") is not None:
-            keys = Keys("problem", first_of(fields, ["solution"]))
+            keys = Keys("problem", first_of(fields, ["solution", *ANSWERS[:-1]]))
             return prompted.read(row, keys, self._settings.apply_chat_template), keys
         raise _unknown(row, _EXCLUSIVE | template.inputs)
 
@@ -86,11 +86,13 @@ def _keys(row: Row) -> Keys | None:
 def _unknown(row: Row, names: Set[str]) -> InputError:
     if nulls := [name for name, value in row.fields.items() if value is None and name in names]:
         return row.error(f"'{nulls[0]}' must be text, but it is {'empty' if row.cells else 'null'}")
-    texts = [name for name, value in row.fields.items() if isinstance(value, str) and name.isidentifier()]
+    unread = (name for name in row.fields if name.isidentifier() and name not in TEXTS)
+    texts = [name for name in unread if isinstance(row.fields[name], str)]
     ours = ["text"] if len(row.fields) == 1 else ["prompt", "completion"]
     example = ",".join(f"{name}:{theirs}" for name, theirs in zip(ours, [*texts, "NAME", "NAME"], strict=False))
+    header = " If they are not the header, remove the lines above it, or add one." if row.cells else ""
     return row.error(
-        f"no known layout has the fields {list(row.fields)}. Say which is which, as in 'model.data.columns="
+        f"no known layout has the fields {list(row.fields)}.{header} Say which is which, as in 'model.data.columns="
         f"{{{example}}}'. Layouts have messages, conversations, prompt/completion, prompt/chosen/rejected, "
         "instruction/output, question/answer, or text"
     )
