@@ -239,3 +239,20 @@ def test_the_advice_for_an_unknown_row_leads_somewhere():
     with pytest.raises(InputError, match=r"not the header.*{prompt:Query,completion:Reply}"):
         read({"Query": "a", "context": "b", "Reply": "c"}, cells=True)
     assert read({"problem": "2+2", "answer": "4"}, columns={"completion": "answer"}).answer == "4"
+
+
+@pytest.mark.parametrize(
+    ("fields", "columns", "left_out"),
+    [
+        ({"q": "Who?", "context": "Ann ran."}, {"prompt": "q"}, "context"),
+        ({"q": "Who?", "context": "Ann ran."}, {"instruction": "q"}, None),
+        ({"instruction": "Answer.", "question": "Who?"}, {}, "question"),
+        ({"system_prompt": "Be brief", "question": "Who?"}, {}, "system_prompt"),
+        ({"system_prompt": "Be brief", "question": "Who?"}, {"system": "system_prompt"}, None),
+        ({"prompt": "Q: Who? A:", "question": "Who?", "input": ""}, {}, None),
+        ({"prompt": "Who?", "messages": [user("Who?")]}, {}, None),
+    ],
+)
+def test_text_that_the_prompt_leaves_out_is_noted(fields, columns, left_out):
+    notes = read(fields | {"response": "Ann"}, columns=columns).row.notes
+    assert [note.split("'")[1] for note in notes] == ([left_out] if left_out else [])

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from nemo_aligner.data.layouts import tools, transcripts
 from nemo_aligner.data.layouts.messages import history, messages, text_or_messages
-from nemo_aligner.data.layouts.names import DIALOGUES
+from nemo_aligner.data.layouts.names import DIALOGUES, REQUESTS
 from nemo_aligner.data.layouts.values import field
 from nemo_aligner.data.records import EMPTY_PROMPT, Answer, Messages, Record, Row, as_messages
 
 _INSTRUCTIONS = ("instruction", "question", "problem")
+_PROMPT_PARTS = (*REQUESTS, "context", "input", "system_prompt")
 _KNOWN_AS = {
     "instruction/output": "Alpaca",
     "instruction/response": "Dolly",
@@ -46,6 +47,7 @@ def read(row: Row, keys: Keys, templates: bool | str) -> Record:
         record = _with_context(record)
     elif unused := [key for key in ("system", "history", "tools") if row.fields.get(key)]:
         row.note(f"whose '{unused[0]}' is left out, as their prompt is raw (see model.data.apply_chat_template)")
+    _note_left_out(record, keys)
     return replace(record, unusable=EMPTY_PROMPT) if keys.prompt and _is_blank(record) else record
 
 
@@ -115,6 +117,17 @@ def _with_context(record: Record) -> Record:
         turns = as_messages(system, "system") + turns
     is_lone_text = isinstance(prompt, str) and len(turns) == 1
     return replace(record, prompt=prompt if is_lone_text else turns, tools=tools.definitions(row))
+
+
+def _note_left_out(record: Record, keys: Keys) -> None:
+    """Many data sets repeat a part of the prompt in a field of its own, which is no loss."""
+    prompt = record.prompt
+    assert isinstance(prompt, str | list)
+    turns = [*as_messages(prompt, "user"), *as_messages(record.answer, "assistant")]
+    for key in _PROMPT_PARTS:
+        text = None if key in keys else record.row.fields.get(key)
+        if isinstance(text, str) and not any(text.strip() in each["content"] for each in turns):
+            record.row.note(f"whose '{key}' is left out of the prompt (see model.data.columns)")
 
 
 def _is_blank(record: Record) -> bool:
