@@ -256,3 +256,9 @@ def test_the_advice_for_an_unknown_row_leads_somewhere():
 def test_text_that_the_prompt_leaves_out_is_noted(fields, columns, left_out):
     notes = read(fields | {"response": "Ann"}, columns=columns).row.notes
     assert [note.split("'")[1] for note in notes] == ([left_out] if left_out else [])
+
+
+def test_a_transcript_with_windows_line_ends_has_the_same_turns():
+    row = {"chosen": f"{HH} So", "rejected": f"{HH} No"}
+    windows = read({key: text.replace("\n", "\r\n") for key, text in row.items()}, apply_chat_template=True)
+    assert dialogues(windows) == dialogues(read(row, apply_chat_template=True)) and not windows.row.notes

@@ -4,8 +4,8 @@ import re
 
 from nemo_aligner.data.records import Messages
 
-_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
-_ANSWER = "\n\nAssistant:"
+_SPEAKER = re.compile(r"(?:\A\s*|\n\r?\n)(Human|Assistant):")
+_ANSWER = r"\n\r?\nAssistant:"
 
 
 def is_transcript(text: object) -> bool:
@@ -18,7 +18,7 @@ def has_turns(text: str) -> bool:
 
 def as_dialogue(prompt: str) -> Messages | None:
     """None unless the speakers take turns, and the human is last. A speaker's name may be in what the other wrote."""
-    _, *parts = _SPEAKER.split(prompt.rstrip().removesuffix(_ANSWER))
+    _, *parts = _SPEAKER.split(re.sub(f"{_ANSWER}$", "", prompt.rstrip()))
     speakers, roles = parts[::2], {"Human": "user", "Assistant": "assistant"}
     if speakers != ["Human", *["Assistant", "Human"] * (len(speakers) // 2)]:
         return None
