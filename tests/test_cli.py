@@ -70,7 +70,7 @@ def words(llama, tmp_path):
         ("sft model.pipeline_model_parallel_size=6", "exceeds the model's 5 layers"),
         ("sft --devices 3 model.pipeline_model_parallel_size=2", "but the job has 3"),
         ("sft trainer.num_nodes=2", "needs a launcher"),
-        ("sft --train nowhere.jsonl", "the data file nowhere.jsonl does not exist"),
+        ("sft --val nowhere.jsonl", "the data file nowhere.jsonl does not exist"),
         ("sft --model ./nowhere", "the model folder ./nowhere does not exist"),
         ("sft model.encoder_seq_length=4", "is usable: 8 longer than"),
         ("sft --config-name nowhere", "there is no config"),
@@ -231,3 +231,11 @@ def test_help_imports_only_the_standard_library(typed):
     output, modules = process.communicate(timeout=120)
     assert process.returncode == 0 and output
     assert {name.partition(".")[0] for name in modules.split()} - sys.stdlib_module_names == {"nemo_aligner"}
+
+
+def test_a_second_training_file_is_not_lost_in_silence(words, tmp_path, capsys):
+    second = str(tiny.write_rows(tmp_path / "second.jsonl", tiny.chat_rows(2)))
+    assert main(["inspect", "sft", *words, "--train", second]) == 0
+    assert "only the last --train counts" in capsys.readouterr().err
+    assert main(["sft", *words, second]) == 2
+    assert "quote a glob" in capsys.readouterr().err

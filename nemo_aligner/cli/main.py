@@ -74,9 +74,10 @@ def _run(options: argparse.Namespace) -> None:
     for flag, value in options.changes:
         overrides.append(literal(FLAGS[flag].key, value) if flag in FLAGS else parse_override(value))
 
-    if sum(flag == "--reward" for flag, _ in options.changes) > 1:
-        speak(is_first_process())
-        log.warning("only the last --reward counts. To combine several, write 'reward.source=[FIRST,SECOND]'")
+    for flag in ("--train", "--val", "--reward"):
+        if len({value for each, value in options.changes if each == flag}) > 1:
+            speak(is_first_process())
+            log.warning("only the last %s counts. To combine several, write '%s=[FIRST,SECOND]'", flag, FLAGS[flag].key)
 
     command = COMMANDS[options.command]
     if command.tool:

@@ -38,6 +38,10 @@ def parse_override(text: str) -> Override:
         key, equals, value = text.partition("=")
         if equals and not value.isascii() and not value.startswith(("[", "{", "'", '"')):
             return Override(key.lstrip("+"), value)  # Hydra's grammar wants quotes around non-ASCII text
+        if os.path.exists(text):
+            raise InputError(
+                f"the path {text} needs a flag, such as --train or --model. A flag takes one value, so quote a glob"
+            ) from None
         raise InputError(
             f"cannot read the override {text!r}. Write KEY=VALUE, and quote a value that holds spaces or "
             "punctuation: \"KEY='a, b'\""
