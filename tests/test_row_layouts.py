@@ -262,3 +262,9 @@ def test_a_transcript_with_windows_line_ends_has_the_same_turns():
     row = {"chosen": f"{HH} So", "rejected": f"{HH} No"}
     windows = read({key: text.replace("\n", "\r\n") for key, text in row.items()}, apply_chat_template=True)
     assert dialogues(windows) == dialogues(read(row, apply_chat_template=True)) and not windows.row.notes
+
+
+def test_a_mistyped_name_in_the_mapping_is_noted():
+    row = {"question": "Who?", "answer": "Ann", "persona": "Be brief"}
+    assert "'sytem'" in read(row, columns={"sytem": "persona"}).row.notes[0]
+    assert not read(row, columns={"System": "persona"}).row.notes

@@ -34,6 +34,8 @@ class Columns:
                 spellings = " and ".join(repr(each) for each in row.fields if self._ours(each) == name)
                 raise row.error(f"{spellings} could each be {name!r}; choose with model.data.columns={{{name}:NAME}}")
         fields |= mapped
+        if unread := [name for name in mapped if folded(name) not in self._known]:
+            row.note(f"with {unread[0]!r} from model.data.columns, a name that only a reward function can read")
         if row.cells:
             fields |= {name: None for name in OTHERS if name in fields and not str(fields[name]).strip()}
         if "reward_model" in fields and fields.get("ground_truth") is None:  # verl's place for it
