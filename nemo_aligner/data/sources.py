@@ -27,7 +27,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class HeldOut:
+class ValidationShare:
     share: float
     inside: bool
     """Whether the split is that share, or all the rest."""
@@ -41,7 +41,7 @@ class Records:
 
     layouts: Layouts
     sources: Sequence[Source]
-    held_out: HeldOut | None = None
+    held_out: ValidationShare | None = None
 
     @classmethod
     def open(cls, settings: DataSettings, split: str, given: Mapping[str, Rows], blends: bool) -> "Records":
@@ -66,10 +66,8 @@ class Records:
 
     def divided(self, share: float) -> tuple["Records", "Records"]:
         """Into the rest and the share, which has no weights."""
-        rest, together = (
-            HeldOut(share, inside=False),
-            Source(", ".join(each.name for each in self.sources), self.origins),
-        )
+        rest = ValidationShare(share, inside=False)
+        together = Source(", ".join(each.name for each in self.sources), self.origins)
         return replace(self, held_out=rest), Records(self.layouts, [together], replace(rest, inside=True))
 
     def describe(self, source: Source) -> str:
