@@ -267,9 +267,32 @@ def test_each_row_gives_what_it_can_under_the_length_rule(llama, warnings_):
 
     result = evaluate(llama, rows, reward=short, overrides=SHORT | {"model.encoder_seq_length": 60})
     counts = {name: (each.count, each.prompts) for name, each in result.figures.items()}
-    assert counts == {"loss": (3, 3), "reward": (5, 3), "length": (6, 4), "finished": (6, 4)}
+    assert counts == {"loss": (2, 2), "reward": (6, 4), "length": (7, 5), "finished": (7, 5)}
     assert any("dropped 1 longer than 60" in message for message in warnings_)
-    assert result.figures["reward"].model.low < 0.6  # three prompts with full marks prove little
+    assert result.figures["reward"].model.low < 0.6  # four prompts with full marks prove little
+
+
+@pytest.mark.parametrize(("algorithm", "figure"), [("grpo", "length"), ("sft", "loss")])
+def test_text_rows_are_what_they_were_to_the_run(llama, tmp_path, algorithm, figure):
+    rows = [{"text": row["prompt"], "wanted": "e"} for row in tiny.prompt_rows(8)]
+    out = runs.train(algorithm, llama, tmp_path, {"trainer.max_steps": 1}, rows=rows).out
+    assert evaluate(out, rows[:2], overrides=SHORT).figures.keys() & {"length", "loss"} == {figure}
+
+
+def test_a_file_with_other_columns_is_read_by_its_own_mapping_and_checked_for_leaks(llama, tmp_path):
+    rows = [{"q": f"What is {number}?", "a": "yes"} for number in range(8)]
+    keys = {"trainer.max_steps": 1, "model.data.columns": {"instruction": "q", "output": "a"}}
+    out = runs.train("sft", llama, tmp_path / "run", keys, rows=tiny.write_rows(tmp_path / "rows.jsonl", rows)).out
+    chats = [{"turns": [tiny.user(f"what is {number}?"), tiny.assistant("no")]} for number in (7, 8, 9)]
+    result = evaluate(out, chats, overrides=NO_RESPONSES | {"model.data.columns": {"messages": "turns"}})
+    assert result.figures["loss"].count == 3 and "Not held out: 1 of the 3" in str(result)
+
+
+def test_a_prompt_whose_answers_are_rated_alike_still_has_a_loss_and_responses(llama):
+    rated = [("the", " cat", 4), ("the", " dog", 1), ("a", " mat", 2), ("a", " red", 2), ("why", " no", 3)]
+    rows = [{"prompt": prompt, "response": answer, "helpfulness": rating} for prompt, answer, rating in rated]
+    counts = {name: each.count for name, each in evaluate(llama, rows, overrides=SHORT).figures.items()}
+    assert counts == {"loss": 3, "likelihood_accuracy": 1, "length": 3, "finished": 3}
 
 
 def test_a_base_with_another_template_reads_the_models_ids_and_the_result_says_so(llama, tmp_path):

@@ -9,6 +9,7 @@ from nemo_aligner.batch.sample import Sample
 from nemo_aligner.console import log
 from nemo_aligner.data.answers import Answers, Transcript
 from nemo_aligner.data.dataset import Rows, Tally, Unusable, attempt
+from nemo_aligner.data.held_out import prompt_hash
 from nemo_aligner.data.pairs import is_marked_bad, pair_up
 from nemo_aligner.data.ratings import pair_ratings
 from nemo_aligner.data.records import NemoChat, Record
@@ -27,9 +28,13 @@ class HeldOut:
     records: Sequence[Record]
     files: Sequence[str]
     regroup: Regroup
+    texts_are_prompts: bool
+    """As the online methods take `text` rows. Otherwise all of one is an answer, as in SFT."""
 
     @classmethod
-    def read(cls, data: DataSettings, given: Rows | None, most: int | None, ranks: bool) -> "HeldOut":
+    def read(
+        cls, data: DataSettings, given: Rows | None, most: int | None, ranks: bool, texts_are_prompts: bool
+    ) -> "HeldOut":
         """Rated answers to one prompt become a pair. For a model that `ranks`, so do text rows in twos."""
         split = min((name for name in data.data_prefix if name.startswith("validation")), default="validation")
         if given is not None or split in data.data_prefix:
@@ -42,10 +47,21 @@ class HeldOut:
             )
         regroup = _in_pairs if ranks else iter
         found = list(islice(records.grouped(regroup), most))
-        if not ranks and any(each.rejected is not None for each in pair_ratings(found)):
-            found = list(pair_ratings(found))
+        if not ranks:
+            found = list(pair_ratings(found, keeps_ties=True))
         name = ", ".join(map(records.describe, records.sources))
-        return cls(name, found, [origin.name for origin in records.origins], regroup)
+        return cls(name, found, [origin.name for origin in records.origins], regroup, texts_are_prompts)
+
+    def has_prompt(self, record: Record) -> bool:
+        return self.texts_are_prompts if record.layout == "text" else bool(record.prompt) and not record.tokenized
+
+    def has_answer(self, record: Record) -> bool:
+        """One that the model should find likely, so not one that is marked bad."""
+        if isinstance(chat := record.prompt, NemoChat):
+            return any(turn.text and turn.speaker != chat.mask for turn in chat.turns) and bool(chat.turns[-1].text)
+        if record.answer is None:
+            return not self.texts_are_prompts if record.layout == "text" else bool(record.tokenized)
+        return record.rejected is not None or not is_marked_bad(record.row)
 
     def convert(
         self, what: str, wanted: Callable[[Record], bool], convert: Callable[[Record], T]
@@ -61,7 +77,7 @@ class HeldOut:
 
     def count_trained_on(self, training: DataSettings) -> int:
         """Of these rows, those whose prompt is in the run's training files. Nothing is tokenised."""
-        own = list(map(prompt_of, self.records))
+        own = list(map(prompt_hash, self.records))
         unseen, count = set(own), 0
         try:
             records = training_records(training, {})
@@ -69,7 +85,7 @@ class HeldOut:
                 records, _ = records.divided(training.held_out_share())
             trained = records.grouped(self.regroup) if records else ()
             for count, record in enumerate(islice(trained, _TRAINING_ROWS_CHECKED), 1):  # noqa: B007
-                unseen.discard(prompt_of(record))
+                unseen.discard(prompt_hash(record))
         except InputError as error:
             log.warning("cannot check whether the run trained on these rows: %s", error)
         if count == _TRAINING_ROWS_CHECKED:
@@ -105,19 +121,6 @@ def prompt_of(record: Record) -> Hashable:
     if record.tokenized:
         return tuple(tuple(each.ids) for each in record.tokenized)
     return repr(record.prompt or (record.answer, record.rejected))
-
-
-def has_prompt(record: Record) -> bool:
-    return bool(record.prompt) and record.layout != "text" and not record.tokenized
-
-
-def has_answer(record: Record) -> bool:
-    """One that the model should find likely, so not one that is marked bad."""
-    if isinstance(chat := record.prompt, NemoChat):
-        return any(turn.text and turn.speaker != chat.mask for turn in chat.turns) and bool(chat.turns[-1].text)
-    if record.answer is None:
-        return record.layout == "text" or bool(record.tokenized)
-    return record.rejected is not None or not is_marked_bad(record.row)
 
 
 @dataclass(frozen=True)
