@@ -8,6 +8,8 @@ from typing import Any
 
 import huggingface_hub
 import transformers
+from huggingface_hub.errors import LocalEntryNotFoundError
+from huggingface_hub.utils import filter_repo_objects
 
 from nemo_aligner.errors import InputError
 
@@ -16,6 +18,18 @@ _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 
 def _reason(error: Exception) -> str:
     return next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
+
+
+def _fetch(name: str, patterns: list[str]) -> Path:
+    """The cache's folder, with the top-level files that match. Some mirrors list a branch, but not its commit."""
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
+    except LocalEntryNotFoundError:
+        for file in filter_repo_objects(
+            huggingface_hub.list_repo_files(name), allow_patterns=patterns, ignore_patterns="*/*"
+        ):
+            huggingface_hub.hf_hub_download(name, file)
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, local_files_only=True))
 
 
 class HubFolder:
@@ -73,9 +87,7 @@ class HubFolder:
         logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
         try:
             with huggingface_hub.utils.disable_progress_bars():
-                return Path(
-                    huggingface_hub.snapshot_download(self.name, allow_patterns=patterns, ignore_patterns="*/*")
-                )
+                return _fetch(self.name, patterns)
         except Exception as error:  # the hub client's errors share no base class
             raise InputError(
                 f"the {self._kind} {self.name} is not a folder here, and the Hugging Face hub did not provide it "
