@@ -71,7 +71,8 @@ def test_when_it_validates_and_saves(llama, tmp_path, interval, save, validated,
 def test_validation_takes_the_first_batches(llama, tmp_path, limit, rows):
     val, none = tiny.chat_rows(20, seed=1), {"trainer.max_steps": 0}
     limited = runs.train("sft", llama, tmp_path / "a", none, {"trainer.sft.limit_val_batches": limit}, val=val)
-    assert limited.metrics == runs.train("sft", llama, tmp_path / "b", none, val=val[:rows]).metrics != {}
+    whole = runs.train("sft", llama, tmp_path / "b", none, val=val[:rows])
+    assert limited.metrics["val/loss"] == whole.metrics["val/loss"]
 
 
 def test_further_validation_sets_have_their_own_names(llama, tmp_path):

@@ -12,7 +12,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from nemo_aligner import InputError
 from nemo_aligner.batch.outputs import Needs
 from nemo_aligner.models import export
+from nemo_aligner.models.hub import ModelFiles
 from tests import runs, tiny
+from tests.mock_hub import serving
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 50.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 VARIANTS = {
@@ -174,3 +176,20 @@ def test_recomputation_keeps_fewer_activations(llama, tmp_path, granularity):
         return sum(sizes)
 
     assert kept(granularity) < {"selective": 0.7, "full": 0.2}[granularity] * kept(None)
+
+
+@pytest.mark.parametrize("lists_commits", [True, False], ids=["hub", "mirror"])
+def test_a_hub_model_fetches_its_weights_when_needed_and_then_works_offline(
+    llama, tmp_path, monkeypatch, lists_commits
+):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    files = {file.name: file.read_bytes() for file in llama.iterdir()}
+    with serving(files | {"onnx/config.json": b"{}"}, monkeypatch, lists_commits) as sent:
+        model = ModelFiles("owner/name")
+        assert set(sent) == set(files) - {"model.safetensors"}
+        (weights,) = model.weight_files()
+        assert weights.read_bytes() == files["model.safetensors"] and sorted(sent) == sorted(files)
+        with pytest.raises(InputError, match=r"owner/nmae is not a folder here.*did not provide"):
+            ModelFiles("owner/nmae")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert ModelFiles("owner/name").weight_files() == [weights]

@@ -1,13 +1,9 @@
 """What can be named as data: globs, folders, hub data sets and Python objects, and the cache of each."""
 
 import gzip
-import hashlib
 import json
 import os
 import pickle
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlparse
 
 import datasets
 import huggingface_hub
@@ -21,8 +17,8 @@ from nemo_aligner.data.files import read_rows
 from nemo_aligner.data.settings import DataSettings
 from nemo_aligner.data.splits import Splits
 from tests import runs, tiny
+from tests.mock_hub import serving
 
-COMMIT = "c0ffee" * 6 + "c0de"
 CARD = """---
 configs:
 - config_name: main
@@ -161,43 +157,8 @@ def test_a_saved_dataset_gives_its_own_rows_and_not_those_that_map_left_beside_t
 def hub(tmp_path, monkeypatch):
     """Serves the folder `remote` as the data set owner/name. Gives the files that were downloaded."""
     lay_out(remote := tmp_path / "remote", CARDED, CARD)
-    files, sent = {name: (remote / name).read_bytes() for name in (*CARDED, "README.md")}, []
-
-    class Hub(BaseHTTPRequestHandler):
-        def do_GET(self):
-            path, status = unquote(urlparse(self.path).path), 200
-            if "/owner/name/" not in f"{path}/":
-                status, body = 404, b"{}"
-            elif "/resolve/" in path:
-                body = files[name := path.split("/", 6)[6]]
-                sent.extend([name] * (self.command == "GET"))
-            elif "/tree/" in path:
-                listing = [{"type": "file", "path": name, "size": len(files[name]), "oid": "0"} for name in files]
-                body = json.dumps(listing).encode()
-            else:
-                body = json.dumps({"id": "owner/name", "sha": COMMIT}).encode()
-            self.send_response(status)
-            headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest(), "Content-Length": len(body)}
-            for header in (headers if status == 200 else {"X-Error-Code": "RepoNotFound", "Content-Length": 2}).items():
-                self.send_header(*header)
-            self.end_headers()
-            self.wfile.write(body * (self.command == "GET"))
-
-        do_HEAD = do_GET
-
-        def log_message(self, *arguments):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", address := f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        template = address + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    with serving({name: (remote / name).read_bytes() for name in (*CARDED, "README.md")}, monkeypatch) as sent:
         yield sent
-        server.shutdown()
 
 
 def test_a_hub_data_set_downloads_one_split_and_then_works_offline(hub, passes, monkeypatch):

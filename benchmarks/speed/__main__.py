@@ -6,25 +6,28 @@ Each run is a fresh process. Whole steps are timed; loading, tokenising and savi
 import argparse
 import sys
 import tempfile
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from benchmarks.speed import machine, races, synthetic, tables
 from benchmarks.speed.job import Job
 from benchmarks.speed.work import FILES
 
-ALONE = {"layouts": tables.layouts, "growth": tables.growth, "head": tables.head}
-
 
 def run(options: argparse.Namespace, base: Job) -> None:
     contests = races.on_gpu(base) if machine.ON_GPU else races.on_cpu(base)
-    parts = [*contests, *(["head"] if machine.ON_GPU else ALONE)]
+    alone: dict[str, Callable[[Job], None]] = {"head": tables.head}
+    if not machine.ON_GPU:
+        alone |= {"layouts": partial(tables.layouts, rounds=options.rounds), "growth": tables.growth}
+    parts = [*contests, *alone]
     if unknown := set(options.only or ()) - set(parts):
         sys.exit(f"--only takes {', '.join(parts)}, not {', '.join(unknown)}")
     print(machine.describe())
     for part in options.only or parts:
-        if part in ALONE:
-            ALONE[part](base)
+        if part in alone:
+            alone[part](base)
         elif part == "ppo" and not (options.old_trl and (options.old_trl / "trl").is_dir()):
             print("\nPPO is left out: it needs TRL 1.12 in the folder --old-trl")
         elif part == "bf16" and not machine.has_bf16():
@@ -41,7 +44,7 @@ def main() -> None:
     source.add_argument("--random", choices=synthetic.SHAPES, help="random weights and rows, with no download")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="with --data")
     parser.add_argument("--only", nargs="+", metavar="PART", help="such as sft, dpo, grpo, long, generate or ppo")
-    parser.add_argument("--rounds", type=int, default=1, help="later rounds repeat ours and the peer's best setting")
+    parser.add_argument("--rounds", type=int, default=1, help="times to run ours and the peer's best setting")
     parser.add_argument("--old-trl", type=Path, help="for PPO: where `pip install --no-deps --target` put trl==1.12.0")
     options = parser.parse_args()
     if options.data:

@@ -51,14 +51,16 @@ def race(contest: Race, rounds: int) -> None:
         print(f"MFU: {ours.flops / ours.seconds / rated:.0%}")
 
 
-def layouts(base: Job) -> None:
-    job = replace(base, method="sft", rows=16, steps=3)
+def layouts(base: Job, rounds: int) -> None:
+    job = replace(base, method="sft", rows=16, steps=3, cores=2)
+    jobs = {"One rank": replace(job, cores=1), "DP 2": job}
+    for name, key in (("TP 2", "tensor"), ("PP 2", "pipeline")):
+        jobs[name] = replace(job, settings={f"model.{key}_model_parallel_size": 2})
+    times = [{name: measure(each).seconds for name, each in jobs.items()} for _ in range(rounds)]
+    fastest = {name: min(seconds[name] for seconds in times) for name in jobs}
     _header("SFT with one core a rank", "Layout", "Seconds", "Against one rank")
-    _row("One rank", f"{(alone := measure(replace(job, cores=1)).seconds):.1f}", "")
-    for name, key in (("DP", None), ("TP", "tensor"), ("PP", "pipeline")):
-        settings = {f"model.{key}_model_parallel_size": 2} if key else {}
-        seconds = measure(replace(job, cores=2, settings=settings)).seconds
-        _row(f"{name} 2", f"{seconds:.1f}", f"{alone / seconds:.2f}x")
+    for name, seconds in fastest.items():
+        _row(name, f"{seconds:.1f}", f"{fastest['One rank'] / seconds:.2f}x")
 
 
 def growth(base: Job) -> None:

@@ -53,7 +53,11 @@ class Group:
         return range(start, start + each + (rank < extra))
 
     def sum_(self, tensor: Tensor) -> Tensor:
-        if self.size > 1:
+        if self.size == 2 and tensor.is_cpu and tensor.nbytes >= _LARGE and tensor.is_contiguous():
+            for own in tensor.detach().view(-1).split(_PORTION):  # one exchange, where gloo's ring takes two
+                self.exchange(1 - self.rank, own, other := torch.empty_like(own))
+                own.add_(other)
+        elif self.size > 1:
             dist.all_reduce(tensor, group=self.handle)
         return tensor
 
