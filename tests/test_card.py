@@ -113,3 +113,8 @@ def test_a_repeated_run_writes_the_same_card_which_is_no_part_of_the_model(llama
     assert main(["convert", str(tmp_path / "a/model"), str(tmp_path / "a.nemo")]) == 0
     forms = (bare, tmp_path / "a/model", tmp_path / "a.nemo")
     assert len({ModelSource.open(ModelFiles(str(each))).fingerprint() for each in forms}) == 1
+
+
+def test_it_names_ipo_and_not_the_command_that_ran_it(llama, tmp_path):
+    keys = {"model.dpo.preference_loss": "ipo", "trainer.max_steps": 1}
+    assert "(IPO) for 1 step," in (runs.train("dpo", llama, tmp_path, keys).model / "README.md").read_text()

@@ -226,3 +226,12 @@ def swap_large_shards(world):
 
 def test_large_shards_are_gathered_and_summed_over_three_ranks():
     assert launch(swap_large_shards, 3) == [True] * 3
+
+
+def sum_a_large_tensor(world):
+    whole = torch.arange(600_001 * 2).view(-1, 2)  # more than two portions
+    return world.group.gather_objects(torch.equal(world.group.sum_(whole * (world.group.rank + 1)), 3 * whole))
+
+
+def test_a_large_tensor_is_summed_over_two_ranks():
+    assert launch(sum_a_large_tensor, 2) == [True] * 2

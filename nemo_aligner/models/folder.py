@@ -25,9 +25,8 @@ def _fetch(name: str, patterns: list[str]) -> Path:
     try:
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
     except LocalEntryNotFoundError:
-        for file in filter_repo_objects(
-            huggingface_hub.list_repo_files(name), allow_patterns=patterns, ignore_patterns="*/*"
-        ):
+        listed = huggingface_hub.HfApi().list_repo_files(name)
+        for file in filter_repo_objects(listed, allow_patterns=patterns, ignore_patterns="*/*"):
             huggingface_hub.hf_hub_download(name, file)
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, local_files_only=True))
 

@@ -18,6 +18,8 @@ _METHODS = {
     "sft": "supervised fine-tuning (SFT)",
     "rm": "reward modelling",
     "dpo": "direct preference optimisation (DPO)",
+    "ipo": "identity preference optimisation (IPO)",
+    **dict.fromkeys(("rpo_sq", "rpo_bwd_kl", "rpo_fwd_kl"), "reward-aware preference optimisation (RPO)"),
     "kto": "Kahneman-Tversky optimisation (KTO)",
     "spin": "self-play fine-tuning (SPIN)",
     "steerlm2": "SteerLM 2.0",
@@ -65,11 +67,12 @@ def write_card(folder: Path, algorithm: Algorithm[Any, Any], state: RunState, is
         for name, description in origins.items()
     ]
     metrics = [f"- {_code(name)}: {value:.4g}" for name, value in state.metrics.items() if _METRICS.fullmatch(name)]
-    settings = yaml.safe_dump(dict(_settings(algorithm)), sort_keys=False, allow_unicode=True)
+    settings = dict(_settings(algorithm))
+    method = _METHODS.get(settings.get("model.dpo.preference_loss", section)) or _METHODS.get(section) or _code(section)
     parts = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
         f"# {kind} {_code(base)}",
-        f"Trained by {_METHODS.get(section) or _code(section)} for {state.step} step{'s' * (state.step != 1)}, in "
+        f"Trained by {method} for {state.step} step{'s' * (state.step != 1)}, in "
         f"{str(algorithm.dtype).removeprefix('torch.')}, with nemo_aligner {__version__}."
         + " Its LoRA adapter is merged into the weights."
         * (has_lora and not is_adapter),
@@ -83,7 +86,7 @@ def write_card(folder: Path, algorithm: Algorithm[Any, Any], state: RunState, is
         *(["## Metrics at the last step", "\n".join(metrics)] if metrics else []),
         "## Settings",
         "The main keys, and others that differ from their defaults. Layout keys, paths and addresses are left out.",
-        _fenced("yaml", settings),
+        _fenced("yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)),
     ]
     (folder / "README.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8", errors="replace")
 
