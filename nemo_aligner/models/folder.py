@@ -3,12 +3,13 @@
 import json
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 import transformers
-from huggingface_hub.errors import LocalEntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from huggingface_hub.utils import filter_repo_objects
 
 from nemo_aligner.errors import InputError
@@ -23,12 +24,18 @@ def _reason(error: Exception) -> str:
 def _fetch(name: str, patterns: list[str]) -> Path:
     """The cache's folder, with the top-level files that match. Some mirrors list a branch, but not its commit."""
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
+        folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
     except LocalEntryNotFoundError:
         listed = huggingface_hub.HfApi().list_repo_files(name)
         for file in filter_repo_objects(listed, allow_patterns=patterns, ignore_patterns="*/*"):
             huggingface_hub.hf_hub_download(name, file)
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, local_files_only=True))
+    # Without a listing, the client returns the cached folder whatever it lacks.
+    for file in patterns:
+        if "*" not in file and not (folder / file).exists():
+            with suppress(EntryNotFoundError):
+                huggingface_hub.hf_hub_download(name, file)
+    return folder
 
 
 class HubFolder:
