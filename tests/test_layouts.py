@@ -95,8 +95,14 @@ def run(llama, gpt2, teacher, reward_model, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", [*EVERY_AXIS, "killed"])
-@pytest.mark.parametrize("tuning", TUNINGS)
-@pytest.mark.parametrize("algorithm", runs.TRAINERS)
+@pytest.mark.parametrize(
+    ("algorithm", "tuning"),
+    [
+        pytest.param(algorithm, tuning, marks=() if tuning == "full" or algorithm in BASIC else pytest.mark.slow)
+        for algorithm in runs.TRAINERS
+        for tuning in TUNINGS
+    ],
+)
 def test_every_algorithm_matches_one_uninterrupted_process(run, tmp_path, algorithm, tuning, name):
     """The kill comes in step 3, after SPIN's first iteration has ended and been saved."""
     if name == "killed":
