@@ -252,14 +252,16 @@ def _shards(world):
 
 
 @pytest.mark.slow
-def test_two_ranks_each_hold_half_of_the_layers_and_read_only_that():
+def test_two_ranks_each_hold_about_half_of_the_layers_and_read_only_that():
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOL)
     whole = sum(parameter.numel() for parameter in model.model.layers.parameters())
     by_rank = launch(_shards, 2)
-    for layout, tolerance in ((0, 0.05), (1, 0)):  # three key-value groups split two to one
-        for weights, moments, own, read in (found[layout] for found in by_rank):
-            assert weights == pytest.approx(whole / 2, abs=tolerance * whole) and moments == 2 * weights
-            assert read == own
+    # The head is as large as 8 of the 30 layers, and counts as 4, so the first stage takes (30 + 4) / 2 of them.
+    for (tensor, pipeline), layers in zip(by_rank, (17, 13), strict=True):
+        assert tensor[0] == pytest.approx(whole / 2, abs=0.05 * whole)  # three key-value groups split two to one
+        assert pipeline[0] == whole // 30 * layers
+        for weights, moments, own, read in (tensor, pipeline):
+            assert moments == 2 * weights and read == own
 
 
 def _held(trainers, world):
