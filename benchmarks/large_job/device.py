@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from nemo_aligner.batch.outputs import Outputs
@@ -47,7 +48,7 @@ class PlayedBackend(Backend):
     def step(self) -> None:
         for each in self._waiting:
             count = each.request.stopping.max_new_tokens
-            each.tokens = each.generator.integers(100, self._ids, count).tolist()
+            each.tokens = np.random.default_rng(each.request.seed).integers(100, self._ids, count).tolist()
             each.logprobs, each.stopped = torch.full([count], -1.0).tolist(), True
         self._waiting = []
 

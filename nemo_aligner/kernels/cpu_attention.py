@@ -42,9 +42,9 @@ class Blocks:
                 blocks.append(
                     _Block(slice(row + start, row + stop), slice(first, seen), mask[start - stop :, first - seen :])
                 )
-            shares = segments.key_rows is not None and keys > queries
-            own = slice(first_key + row, first_key + row + queries)
-            path = segments.key_rows[key : key + keys] if shares else own  # type: ignore[index]
+            path: slice | Tensor = slice(first_key + row, first_key + row + queries)
+            if keys > queries:
+                path = slice(key, key + keys) if segments.key_rows is None else segments.key_rows[key : key + keys]
             self.segments.append((path, blocks))
             row, key = row + queries, key + keys
 

@@ -1,4 +1,7 @@
-"""`paged.ByTable` as a Triton kernel: a program for each sequence and key-value head, with a running softmax."""
+"""`paged.PagedAttention` in Triton: store the new keys and values, attend to splits of the keys, and merge those.
+
+Splitting lets many programs share one long sequence, so that a rollout's last responses still fill the GPU.
+"""
 
 import torch
 import triton
@@ -6,57 +9,119 @@ import triton.language as tl
 from torch import Tensor
 
 _NO_WINDOW = 1 << 30
+_PAGES_PER_SPLIT, _MOST_SPLITS = 4, 64
+
+
+@triton.jit
+def _pages_at(address: tl.tensor, like: tl.tensor) -> tl.tensor:
+    return tl.multiple_of(tl.load(address).to(tl.pointer_type(like.dtype.element_ty)), 16)
+
+
+@triton.jit(do_not_specialize=["table_width"])
+def store_kernel(
+    k: tl.tensor,
+    v: tl.tensor,
+    addresses: tl.tensor,
+    table: tl.tensor,
+    positions: tl.tensor,
+    table_width: int,
+    PAGE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    CHANNEL_BLOCK: tl.constexpr,
+) -> None:
+    """A program for each sequence and key-value head."""
+    sequence, head, channels = tl.program_id(0), tl.program_id(1), tl.arange(0, CHANNEL_BLOCK)
+    is_channel, own = channels < CHANNELS, (sequence * KV_HEADS + head) * CHANNELS + channels
+    position = tl.load(positions + sequence)
+    page, slot = tl.load(table + sequence * table_width + position // PAGE), position % PAGE
+    start = (page * KV_HEADS + head) * (PAGE * CHANNELS)
+    keys, values = _pages_at(addresses, k), _pages_at(addresses + 1, k)
+    tl.store(keys + start + channels * PAGE + slot, tl.load(k + own, mask=is_channel), mask=is_channel)
+    tl.store(values + start + slot * CHANNELS + channels, tl.load(v + own, mask=is_channel), mask=is_channel)
 
 
 @triton.jit(do_not_specialize=["table_width", "window"])
-def decode_kernel(
+def split_kernel(
     queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
+    addresses: tl.tensor,
     table: tl.tensor,
     positions: tl.tensor,
-    output: tl.tensor,
+    outputs: tl.tensor,
+    masses: tl.tensor,
     table_width: int,
     window: int,
     PAGE: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
     CHANNELS: tl.constexpr,
-    GROUP_BLOCK: tl.constexpr,
     CHANNEL_BLOCK: tl.constexpr,
+    GROUP: tl.constexpr,
+    GROUP_BLOCK: tl.constexpr,
 ) -> None:
-    sequence, head = tl.program_id(0), tl.program_id(1)
-    members, channels, cells = tl.arange(0, GROUP_BLOCK), tl.arange(0, CHANNEL_BLOCK), tl.arange(0, PAGE)
-    is_channel = channels[None, :] < CHANNELS
-    is_query = (members[:, None] < GROUP) & is_channel
-    own = ((sequence * KV_HEADS + head) * GROUP + members[:, None]) * CHANNELS + channels[None, :]
-    q = tl.load(queries + own, mask=is_query, other=0.0)
+    """A program for each sequence, key-value head and split. It writes its output, and its scores' log-sum-exp."""
+    sequence, head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    members, channels, slots = tl.arange(0, GROUP_BLOCK), tl.arange(0, CHANNEL_BLOCK), tl.arange(0, PAGE)
+    rows, is_member, is_channel = (sequence * KV_HEADS + head) * GROUP + members, members < GROUP, channels < CHANNELS
+    is_query = is_member[:, None] & is_channel[None, :]
+    q = tl.load(queries + rows[:, None] * CHANNELS + channels[None, :], mask=is_query, other=0.0)
+    keys, values = _pages_at(addresses, queries), _pages_at(addresses + 1, queries)
     position = tl.load(positions + sequence).to(tl.int32)
+    first, end = tl.maximum(position - window + 1, 0) // PAGE, position // PAGE + 1
+    share = tl.cdiv(end - first, splits)
 
     peak = tl.full([GROUP_BLOCK], float("-inf"), tl.float32)
-    total = tl.zeros([GROUP_BLOCK], tl.float32)
+    total = tl.full([GROUP_BLOCK], 1.0, tl.float32)  # the first page fades it to 0, and a split may have none
     mixed = tl.zeros([GROUP_BLOCK, CHANNEL_BLOCK], tl.float32)
-    for index in range(tl.maximum(position - window + 1, 0) // PAGE, position // PAGE + 1):
-        page = tl.load(table + sequence * table_width + index)
-        at = ((page * PAGE + cells[:, None]) * KV_HEADS + head) * CHANNELS + channels[None, :]
-        k, v = tl.load(keys + at, mask=is_channel, other=0.0), tl.load(values + at, mask=is_channel, other=0.0)
-        ages = position - index * PAGE - cells[None, :]
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * CHANNELS**-0.5
+    for index in range(first + split * share, tl.minimum(first + (split + 1) * share, end)):
+        start = (tl.load(table + sequence * table_width + index) * KV_HEADS + head) * (PAGE * CHANNELS)
+        k = tl.load(keys + start + channels[:, None] * PAGE + slots[None, :], mask=is_channel[:, None], other=0.0)
+        v = tl.load(values + start + slots[:, None] * CHANNELS + channels[None, :], mask=is_channel[None, :], other=0.0)
+        ages = position - index * PAGE - slots[None, :]
+        scores = tl.dot(q, k, input_precision="ieee") * CHANNELS**-0.5
         scores = tl.where((ages >= 0) & (ages < window), scores, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
         mixed = mixed * fade[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
         peak, total = higher, total * fade + tl.sum(weights, 1)
-    tl.store(output + own, (mixed / total[:, None]).to(q.dtype), mask=is_query)
+    own = rows * splits + split
+    tl.store(outputs + own[:, None] * CHANNELS + channels[None, :], mixed / total[:, None], mask=is_query)
+    tl.store(masses + own, peak + tl.log(total), mask=is_member)
 
 
-def attend(q: Tensor, pool: Tensor, table: Tensor, positions: Tensor, window: int | None) -> Tensor:
-    page, kv_heads, channels = pool.shape[2:]
-    group, q = q.shape[1] // kv_heads, q.contiguous()
-    output = torch.empty_like(q)
-    blocks = (max(triton.next_power_of_2(size), 16) for size in (group, channels))  # `tl.dot` needs at least 16
-    decode_kernel[len(q), kv_heads](
-        *(q, pool[0], pool[1], table, positions, output, table.stride(0), window or _NO_WINDOW),
-        *(page, kv_heads, group, channels, *blocks),
+@triton.jit(do_not_specialize=["splits"])
+def merge_kernel(
+    outputs: tl.tensor,
+    masses: tl.tensor,
+    merged: tl.tensor,
+    splits: int,
+    CHANNELS: tl.constexpr,
+    CHANNEL_BLOCK: tl.constexpr,
+    SPLIT_BLOCK: tl.constexpr,
+) -> None:
+    """A program for each sequence and query head."""
+    row, numbers, channels = tl.program_id(0), tl.arange(0, SPLIT_BLOCK), tl.arange(0, CHANNEL_BLOCK)
+    own, is_split, is_channel = row * splits + numbers, numbers < splits, channels < CHANNELS
+    mass = tl.load(masses + own, mask=is_split, other=float("-inf"))
+    weights = tl.exp(mass - tl.max(mass, 0))
+    is_value = is_split[:, None] & is_channel[None, :]
+    parts = tl.load(outputs + own[:, None] * CHANNELS + channels[None, :], mask=is_value, other=0.0)
+    mixed = tl.sum(parts * weights[:, None], 0) / tl.sum(weights, 0)
+    tl.store(merged + row * CHANNELS + channels, mixed.to(merged.dtype.element_ty), mask=is_channel)
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, addresses: Tensor, table: Tensor, positions: Tensor, window: int | None, page: int
+) -> Tensor:
+    (sequences, heads, channels), kv_heads = q.shape, k.shape[1]
+    q, k, v, group = q.contiguous(), k.contiguous(), v.contiguous(), heads // kv_heads
+    group_block, channel_block = (max(triton.next_power_of_2(n), 16) for n in (group, channels))  # `tl.dot` needs 16
+    sizes, width = (page, kv_heads, channels, channel_block), table.stride(0)
+    splits = min(triton.cdiv(table.shape[1], _PAGES_PER_SPLIT), _MOST_SPLITS)
+    outputs = q.new_empty(sequences, heads, splits, channels, dtype=torch.float32)
+    masses, merged = outputs.new_empty(outputs.shape[:3]), torch.empty_like(q)
+    store_kernel[sequences, kv_heads](k, v, addresses, table, positions, width, *sizes)
+    split_kernel[sequences, kv_heads, splits](
+        q, addresses, table, positions, outputs, masses, width, window or _NO_WINDOW, *sizes, group, group_block
     )
-    return output
+    merge_kernel[(sequences * heads,)](outputs, masses, merged, splits, channels, channel_block, _MOST_SPLITS)
+    return merged

@@ -23,7 +23,6 @@ class Decoding:
     cancelled: bool = False
 
     def __post_init__(self) -> None:
-        self.generator = np.random.default_rng(self.request.seed)
         self.prompt: list[int] = self.request.prompt.tolist()
 
     @property

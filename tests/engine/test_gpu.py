@@ -153,7 +153,7 @@ def _halved(real):
     ("owner", "name", "check"),
     [
         (varlen, "varlen_attn", lambda: varlen_agrees.__wrapped__(CUDA, torch.bfloat16, 4, 2, 64)),
-        (paged.ByTable, "kernel", lambda: paged.kernel_agrees.__wrapped__(CUDA, torch.bfloat16, 4, 2, 64)),
+        (paged.PagedAttention, "kernel", lambda: paged.kernel_agrees.__wrapped__(CUDA, torch.bfloat16, 4, 2, 64)),
         (linear, "_accumulate", lambda: linear.accumulates_in_fp32.__wrapped__(CUDA)),
         (linear, "product_into", lambda: linear._multiplies_to_fp32.__wrapped__(CUDA)),
         (torch.nn.functional, "grouped_mm", lambda: grouped._kernel_is_right(CUDA)),

@@ -159,7 +159,6 @@ class Graph:
     """A capture must not wait. A replay is one launch, which writes to the same output."""
 
     def __init__(self, work, other):
-        work()
         before, _state.may_wait = _state.may_wait, False
         try:
             self._work, self._output = work, work()
@@ -183,7 +182,8 @@ def _pose_tensors():
         if not _seems_there(self) or device is None or str(device) == "meta":
             return to(self, *arguments, **named)
         if not _is_cuda(device):
-            _wait("a copy to the host")
+            if not named.get("non_blocking"):
+                _wait("a copy to the host")
             _storages.discard((self := self.clone()).untyped_storage())
         arguments = [CPU if x is device else x for x in arguments]
         return to(self, *arguments, **named | ({"device": CPU} if "device" in named else {}))
@@ -221,7 +221,8 @@ def _pose_runtime():
 
         setattr(module, name, wraps(real)(either))
 
-    stream = SimpleNamespace(synchronize=lambda: _wait("synchronize"))
+    event = SimpleNamespace(synchronize=lambda: _wait("an event"))
+    stream = SimpleNamespace(synchronize=lambda: _wait("synchronize"), record_event=lambda: event)
     runtime = SimpleNamespace(cudaHostRegister=lambda place, size, flags: 0, cudaHostUnregister=lambda place: 0)
     answers = {"is_available": True, "device_count": 1, "is_bf16_supported": True, "get_device_capability": (9, 0)}
     answers |= {
@@ -252,7 +253,7 @@ def pytest_sessionstart():
     )
     F.rms_norm = (lambda real: lambda x, *a, **k: (kernel(real) if _seems_there(x) else real)(x, *a, **k))(F.rms_norm)
     checked.fused.compiled = property(lambda self: kernel(self.portable))
-    paged.ByTable.kernel = kernel(paged.ByTable.portable)
+    paged.PagedAttention.kernel = kernel(paged.PagedAttention.portable)
     graphs.CudaGraph = Graph
     run = threading.Thread._bootstrap_inner
 

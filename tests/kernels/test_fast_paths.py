@@ -1,8 +1,5 @@
 """The GPU's fast paths, as far as a CPU can run them, and the work that a step must not do."""
 
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -26,7 +23,6 @@ from nemo_aligner.models.decoder.stage import Decoder
 from nemo_aligner.parallel.launch.job import launch
 from nemo_aligner.parallel.mesh import Mesh
 from nemo_aligner.parallel.region import TensorRegion
-from nemo_aligner.rollout.builtin import batcher, graphs
 from tests.helpers import runs, tiny
 
 LONG_PROMPTS = [list(range(10, 10 + length)) for length in (130, 130, 130, 64, 64, 63, 5, 130)]
@@ -63,32 +59,6 @@ def test_prepacked_weights_follow_every_update(llama, tmp_path, monkeypatch):
     monkeypatch.setattr(prepacked, "SMALLEST", 0)
     gaps = runs.series(runs.train("grpo", llama, tmp_path, {"model.optim.lr": 1e-2}).out, "rollout/logprob_gap")
     assert len(gaps) > 1 and max(gaps) < 1e-4
-
-
-class Recording:
-    """A graph that reads its inputs from the same memory on each replay, and writes to the same output."""
-
-    def __init__(self, work, other):
-        self.work, self.output = work, work()
-
-    def replay(self):
-        return self.output.copy_(self.work())
-
-
-class Frozen(Recording):
-    def replay(self):
-        return self.output
-
-
-@pytest.mark.parametrize("graph", [Recording, Frozen])
-def test_graphs_decode_as_eager_steps_do_or_are_given_up(llama, monkeypatch, warnings_, graph):
-    speak(True)
-    expected = generate(llama, LONG_PROMPTS, overrides=greedy(5))
-    monkeypatch.setattr(batcher, "can_capture", lambda model: True)
-    monkeypatch.setattr(graphs, "CudaGraph", graph)
-    lines = generate(llama, LONG_PROMPTS, overrides=greedy(5))
-    assert [line["token_ids"] for line in lines] == [line["token_ids"] for line in expected]
-    assert len(warnings_) == (graph is Frozen)
 
 
 def test_responses_without_an_advantage_skip_the_backward_pass(llama):
@@ -170,38 +140,6 @@ def test_the_compiled_head_follows_its_temperature(monkeypatch):
         arguments = logits, scale, False, None, None
         torch.testing.assert_close(statistics(*arguments), statistics.portable(*arguments))
     assert statistics.is_trusted
-
-
-INTERPRETED = """
-import torch
-from nemo_aligner.kernels.paged import kernel_agrees
-assert all(kernel_agrees(torch.device("cpu"), torch.float32, *heads) for heads in [(9, 3, 64), (2, 2, 4), (20, 1, 24)])
-"""
-COMPILED = """
-import triton
-from triton.backends.compiler import GPUTarget
-from nemo_aligner.kernels.paged_triton import decode_kernel as kernel
-constants = dict(zip(kernel.arg_names[8:], (64, 8, 4, 128, 16, 128)))
-for dtype in ("*bf16", "*fp32"):
-    types = dict(zip(kernel.arg_names, [dtype] * 3 + ["*i64"] * 2 + [dtype, "i32", "i32"] + ["constexpr"] * 6))
-    assert triton.compile(triton.compiler.ASTSource(kernel, types, constants), GPUTarget("cuda", 90, 32)).asm["cubin"]
-"""
-
-
-@pytest.mark.slow
-def test_the_paged_kernel_is_right_in_tritons_interpreter_and_compiles_for_an_h100(tmp_path):
-    """Triton gets a folder of its own, since other packages take its presence for a GPU's."""
-    install = ["pip", "install", "--quiet", "--no-deps", "--target", tmp_path, "triton==3.6.0"]
-    subprocess.run([sys.executable, "-m", *install], check=True)
-    environment = os.environ | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{runs.ROOT}", "TRITON_HOME": str(tmp_path)}
-    for program, interpret in ((INTERPRETED, "1"), (COMPILED, "0")):
-        result = subprocess.run(
-            [sys.executable, "-c", program],
-            env=environment | {"TRITON_INTERPRET": interpret},
-            capture_output=True,
-            text=True,
-        )
-        assert result.returncode == 0, result.stderr
 
 
 def test_products_stay_in_fp32_in_either_library():

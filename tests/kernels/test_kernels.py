@@ -158,23 +158,24 @@ def test_the_norm_the_rotation_and_the_gate_match_transformers():
     torch.testing.assert_close(with_gradients(pointwise.swiglu, wide), expected)
 
 
+@pytest.mark.parametrize("path", ["by_lookup", "portable"])
 @pytest.mark.parametrize("window", [None, 70])
 @pytest.mark.parametrize(
-    "chains",
-    [[[0, 1, 4], [0, 1, 2], [0, 3], [5]], [[2, 0], [1]], [[0, 1]] * 3 + [[0]] * 15 + [[0, 1, 2]]],
-    ids=["shared", "apart", "tiers"],
+    "chains", [[[0, 1, 4], [0, 1, 2], [0, 3], [5]], [[2, 0], [1]], [[6, 5, 4, 3], [1]]], ids=["shared", "apart", "long"]
 )
-def test_paged_attention_is_attention_over_each_sequences_own_keys(chains, window):
+def test_paged_attention_is_attention_over_each_sequences_own_keys(chains, window, path):
     torch.manual_seed(0)
-    q, pool = torch.randn(len(chains), 6, 8), torch.randn(2, 7, paged.PAGE, 2, 8)
-    positions = [(len(chain) - 1) * paged.PAGE + 21 * index % paged.PAGE for index, chain in enumerate(chains)]
+    q, new, cached = torch.randn(len(chains), 6, 8), torch.randn(2, len(chains), 2, 8), torch.randn(2, 7, 64, 2, 8)
+    positions = [(len(chain) - 1) * 64 + 21 * index % 64 for index, chain in enumerate(chains)]
     expected = []
-    for query, chain, position in zip(q, chains, positions, strict=True):
-        k, v = pool[:, chain].flatten(1, 2)[:, : position + 1][:, -(window or 0) :].transpose(1, 2)
-        expected.append(F.scaled_dot_product_attention(query[:, None], k, v, enable_gqa=True)[:, 0])
-    table = torch.tensor([chain + [6] * (4 - len(chain)) for chain in chains])
-    for read in (paged.ByPage(chains, positions), paged.ByTable(table, torch.tensor(positions))):
-        torch.testing.assert_close(read(q, pool, window), torch.stack(expected))
+    for row, (chain, position) in enumerate(zip(chains, positions, strict=True)):
+        past = torch.cat([cached[:, chain].flatten(1, 2)[:, :position], new[:, row, None]], 1)
+        k, v = past[:, -(window or 0) :].transpose(1, 2)
+        expected.append(F.scaled_dot_product_attention(q[row, :, None], k, v, enable_gqa=True)[:, 0])
+    pool, cells = paged.Pool(new[0], 7), torch.arange(7 * 64)
+    pool.store(cells // 64, cells % 64, *cached.flatten(1, 2))
+    attention = paged.PagedAttention(torch.tensor([x + [6] * (4 - len(x)) for x in chains]), torch.tensor(positions))
+    torch.testing.assert_close(getattr(attention, path)(q, *new, pool, window), torch.stack(expected))
 
 
 @pytest.mark.parametrize("fault", ["wrong", "raises"])

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TopKLogitsWarper, 
 from nemo_aligner import InputError, generate
 from nemo_aligner.models.decoder.stage import Decoder
 from nemo_aligner.rollout.builtin.choose import draw, keep_likeliest
+from nemo_aligner.rollout.builtin.noise import first_states, random_bits
 from tests.helpers import runs, tiny
 
 PROMPTS = [row["prompt"] for row in tiny.prompt_rows(7)]
@@ -128,10 +129,17 @@ def test_filters_match_transformers(top_k, top_p):
     assert keep_likeliest(logits, top_k, top_p).equal(TopPLogitsWarper(top_p)(None, expected))
 
 
+def test_the_random_streams_are_splitmix64():
+    state = torch.tensor([1234567])
+    numbers = torch.cat([random_bits(state, 2), random_bits(state, 3)], 1).numpy().view(np.uint64)[0].tolist()
+    published = [6457827717110365317, 3203168211198807973, 9817491932198370423, 4593380528125082431]
+    assert numbers == [*published, 16408922859458223821]  # by Rosetta Code, for this state
+
+
 def test_draws_follow_the_softmax():
     tokens, shares = [0, 1, 255, 256, 600, 699], torch.tensor([0.05, 0.3, 0.1, 0.15, 0.35, 0.05])
     logits = torch.full((8000, 700), -torch.inf)
     logits[:, tokens] = shares.log() + 3
-    counts = draw(logits, [np.random.default_rng(seed) for seed in range(8000)])[0].bincount(minlength=700)
+    counts = draw(logits, first_states(range(8000)))[0].bincount(minlength=700)
     assert counts[tokens].sum() == 8000
     assert ((counts[tokens] - 8000 * shares) ** 2 / (8000 * shares)).sum() < 20.5  # chi-square, 5 degrees, p = 0.001

@@ -15,7 +15,7 @@ from nemo_aligner.engine.estimate.shards import ParameterCounts, Parameters, Spl
 from nemo_aligner.engine.settings import EngineSettings, LayoutSettings
 from nemo_aligner.engine.torch.engine import postpones_gradients
 from nemo_aligner.engine.weights import BATCH_VALUES
-from nemo_aligner.kernels.paged import PAGE
+from nemo_aligner.kernels.paged import PAGE, cache_dtype
 from nemo_aligner.kernels.prepacked import MOST_BYTES, is_packable
 from nemo_aligner.models.export.hugging_face import SHARD_BYTES
 from nemo_aligner.rollout.builtin.cache import capacity_for
@@ -215,7 +215,7 @@ class Estimator:
         cached = min(slots * (1 + sampling.has_turns), responses)
         groups, prompts = math.ceil(cached / sampling.per_prompt), math.ceil(slots / sampling.per_prompt) * work.prompt
         pages = groups * (work.prompt // PAGE) + cached * math.ceil((work.prompt % PAGE + work.new) / PAGE)
-        token = _key_values(role, split) * self.dtype.itemsize
+        token = _key_values(role, split) * cache_dtype(self.device, self.dtype).itemsize
         attending, recurrent = self._parameters[role.name].decoding_state(layers)
         # A decoding step holds the recurrent states twice: before it and after it.
         cache = capacity_for(pages) * PAGE * token * attending + 2 * slots * recurrent * FP32

@@ -1,6 +1,7 @@
 """Preparing one process to be a rank."""
 
 import ctypes
+import gc
 import os
 import platform
 import socket
@@ -50,6 +51,8 @@ def join_world(place: Placement, meeting_file: str | None = None) -> Iterator[Wo
     yield world
     # Keep a launcher's group: its store would give a second job in this process the first job's stale addresses.
     if meeting_file:
+        if device.type == "cuda":
+            gc.collect()  # NCCL waits until the CUDA graphs that hold its collectives are gone
         dist.destroy_process_group()
 
 

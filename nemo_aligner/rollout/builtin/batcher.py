@@ -1,6 +1,5 @@
 """The built-in back end: all live sequences decode in one batch, over a paged KV cache."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -17,16 +16,16 @@ from nemo_aligner.batch.sample import Ints, Sample, common_prefix, ints
 from nemo_aligner.batch.tree import Segments, pack
 from nemo_aligner.engine.settings import LayoutSettings
 from nemo_aligner.kernels.attention import TreeAttention
-from nemo_aligner.kernels.paged import PAGE, ByPage, ByTable
+from nemo_aligner.kernels.explicit_attention import Variant
+from nemo_aligner.kernels.paged import PagedAttention
 from nemo_aligner.kernels.recurrence import StepRecurrence, TreeRecurrence
 from nemo_aligner.models.decoder.base import Stage
-from nemo_aligner.rollout.builtin.cache import KVCache, Pages, Read, step_inputs
+from nemo_aligner.rollout.builtin.cache import KVCache, Pages, PageTable
 from nemo_aligner.rollout.builtin.graphs import Graphs, can_capture
 from nemo_aligner.rollout.builtin.kept import KeptSequences
 from nemo_aligner.rollout.builtin.scheduling import ContinuousBatching
 from nemo_aligner.rollout.decoding import Decoding, StopRule
 
-_TOKENS_AHEAD = 512
 # Prompts that share fewer tokens than this with a cached sequence are prefilled whole, together, as a tree.
 _WORTH_REUSING = 16
 
@@ -43,17 +42,18 @@ class Batcher(ContinuousBatching[Pages]):
         super().__init__(model, slots, stop)
         shares = layout.share_prefixes and model.spec.shares_prefixes
         self.limits = Limits(layout.token_budget(self.mesh.device), share=shares)
-        self.graphs = Graphs(self._step, self.mesh.device) if can_capture(model) else None
+        self.graphs = Graphs(model, self._step) if can_capture(model) else None
+        self.cache = KVCache(self.mesh.device)
+        self.table = PageTable(self.cache, self.mesh.device)
         self._free_cache()
 
     def _free_cache(self) -> None:
-        self.cache = KVCache(self.mesh.device)
+        self.cache.clear()
         self.recurrent: list[Tensor] = []
         """A hybrid model's states: one tensor for each convolution and scan, with a row for each live sequence."""
         self.prompts: dict[bytes, _Prompt] = {}
         self.kept = KeptSequences(self.slots)
-        if self.graphs:
-            self.graphs.clear()
+        self._is_fresh = True
 
     @property
     def awaits_more(self) -> bool:
@@ -67,37 +67,36 @@ class Batcher(ContinuousBatching[Pages]):
         self.waiting.extendleft(reversed(continuing))
         super().add([each for each in work if each not in continuing])
 
-    def _arrange(self) -> None:
-        # CUDA graphs are recaptured whenever the cache grows, so reserve room for many more tokens each time.
-        left = (each.request.stopping.max_new_tokens - len(each.tokens) for each in self.live if self.graphs)
-        spare = sum(math.ceil(min(tokens, _TOKENS_AHEAD) / PAGE) for tokens in left)
-        held = chain(self.kept.pages, (prompt.pages for prompt in self.prompts.values()))
-        self.cache.arrange(self.live.values(), held, spare)
-
-    def _drop_finished(self) -> None:
-        staying = [row for row, each in enumerate(self.live) if not each.done]
-        if len(staying) < len(self.live):
-            for each, pages in self.live.items():
-                if each.stopped and self._may_reuse(each):
-                    self.kept.add(ints(each.prompt + each.tokens[:-1]), pages)  # the last token has no keys yet
-            self.recurrent = [state[staying] for state in self.recurrent] if staying else []
-            super()._drop_finished()
+    def _keep(self, rows: list[int], on_device: Tensor) -> None:
+        for each, pages in self.live.items():
+            if each.stopped and self._may_reuse(each):
+                self.kept.add(ints(each.prompt + each.tokens[:-1]), pages)  # the last token may have no keys yet
+        self.recurrent = [state[on_device] for state in self.recurrent] if rows else []
+        self.table.keep(rows, on_device)
+        super()._keep(rows, on_device)
 
     def _decode(self) -> Tensor:
-        for each, pages in self.live.items():
-            pages.cover(each.length)
-        self._arrange()
-        positions, chains = [each.length - 1 for each in self.live], [pages.places() for pages in self.live.values()]
-        inputs = step_inputs([each.tokens[-1] for each in self.live], positions, chains)
-        if self.graphs:
-            return self.graphs(inputs, self.cache.capacity)
-        read = ByPage(chains, positions) if self.mesh.device.type == "cpu" else None
-        return self._step(to_device(torch.from_numpy(inputs), self.mesh.device), read)
+        if self.graphs and self._is_fresh:
+            self.graphs.follow_weights()
+        self._is_fresh = False
+        return (self.graphs or self._step)(self.table.advance(self.last_tokens))
 
-    def _step(self, inputs: Tensor, read: Read | None = None) -> Tensor:
-        tokens, positions, cells = inputs[:, :3].T.contiguous()
-        table, recurrence = ByTable(inputs[:, 3:], positions), StepRecurrence(self.recurrent)
-        hidden = self._forward(tokens, positions, self.cache.attention(cells, table, read), recurrence=recurrence)
+    def _step(self, inputs: Tensor) -> Tensor:
+        tokens, positions = inputs[:, :2].T.contiguous()
+        attention, recurrence = PagedAttention(inputs[:, 2:], positions), StepRecurrence(self.recurrent)
+
+        def attend(
+            layer: int,
+            q: Tensor,
+            k: Tensor,
+            v: Tensor,
+            dropout: float = 0.0,
+            window: int | None = None,
+            variant: Variant | None = None,
+        ) -> Tensor:
+            return attention(q, k, v, self.cache.pool(layer, k), window, variant)
+
+        hidden = self._forward(tokens, positions, attend, recurrence=recurrence)
         self.recurrent = recurrence.states
         return hidden
 
@@ -105,20 +104,24 @@ class Batcher(ContinuousBatching[Pages]):
         new, partly_known = [], []
         for each in admitted:
             if (ids := each.request.prompt).tobytes() not in self.prompts:
-                known, pages = self._longest_known(ids) if self._may_reuse(each) else (0, Pages())
-                self.prompts[ids.tobytes()] = _Prompt(pages.fork(known).cover(len(ids)))
+                known, pages = self._longest_known(ids) if self._may_reuse(each) else (0, [])
+                self.prompts[ids.tobytes()] = _Prompt(self.cache.fork(pages, known, len(ids)))
                 if known:
                     partly_known.append((ids, known))
                 else:
                     new.append(Sample(tokens=ids, sources=ints([len(ids) - 1])))
-        self._arrange()
+        self.cache.commit()
         sizes = {index: len(ids) - known for index, (ids, known) in enumerate(partly_known)}
         for indices in chunks_within(self.limits.tokens, sizes):
             self._prefill_rest([partly_known[index] for index in indices])
         for indices in plan(new, self.limits)[0]:
             self._prefill([new[index] for index in indices])
         prompts = [self.prompts[each.request.prompt.tobytes()] for each in admitted]
-        self.live |= {each: prompt.pages.fork(each.length) for each, prompt in zip(admitted, prompts, strict=True)}
+        lengths = [each.length for each in admitted]
+        forks = [self.cache.fork(prompt.pages, length, length) for prompt, length in zip(prompts, lengths, strict=True)]
+        self.cache.commit()
+        self.live |= zip(admitted, forks, strict=True)
+        self.table.add(forks, lengths)
         joining = [self.recurrent] * bool(self.recurrent) + [prompt.recurrent for prompt in prompts]
         self.recurrent = [torch.cat(states) for states in zip(*joining, strict=True)]
         upcoming = [each.request.prompt.tobytes() for each in islice(self.waiting, 1)]
@@ -133,8 +136,8 @@ class Batcher(ContinuousBatching[Pages]):
         """How many of a prompt's tokens have keys in the cache already, and the pages that hold them."""
         sequences = chain(self.kept.items(), ((each.request.prompt, pages) for each, pages in self.live.items()))
         found = ((common_prefix(ids[:-1], other), pages) for other, pages in sequences)
-        known, pages = max(found, key=lambda each: each[0], default=(0, Pages()))
-        return (known, pages) if known >= _WORTH_REUSING else (0, Pages())
+        known, pages = max(found, key=lambda each: each[0], default=(0, []))
+        return (known, pages) if known >= _WORTH_REUSING else (0, [])
 
     def _prefill(self, samples: list[Sample]) -> None:
         batch = pack(samples, self.limits.share, self.mesh.device)
@@ -143,7 +146,7 @@ class Batcher(ContinuousBatching[Pages]):
         attention, recurrence = TreeAttention(batch.segments), TreeRecurrence(batch.segments, batch.sources)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, *options: Any, **named: Any) -> Tensor:
-            self.cache.store(layer, cells, k.index_select(0, rows), v.index_select(0, rows))
+            self.cache.pool(layer, k).store(*cells, k.index_select(0, rows), v.index_select(0, rows))
             return attention(layer, q, k, v, *options, **named)
 
         hidden = self._forward(batch.tokens, batch.positions, attend, batch.sources, recurrence=recurrence)
@@ -157,19 +160,17 @@ class Batcher(ContinuousBatching[Pages]):
         tokens, positions = to_device(torch.from_numpy(np.concatenate(rests, axis=1)), self.mesh.device)
         queries, cells = [rest.shape[1] for rest in rests], self._cells(prompts)
         paths = self._cells([(ids, 0) for ids, _ in prompts])
-        attention = TreeAttention(Segments(queries, [len(ids) for ids, _ in prompts], paths))
+        attention = TreeAttention(Segments(queries, [len(ids) for ids, _ in prompts], None))
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, *options: Any, **named: Any) -> Tensor:
-            self.cache.store(layer, cells, k, v)
-            keys, values = self.cache.pools[layer].flatten(1, 2)
-            return attention(layer, q, keys, values, *options, **named)
+            (pool := self.cache.pool(layer, k)).store(*cells, k, v)
+            return attention(layer, q, *pool.read(*paths, q.dtype), *options, **named)
 
         hidden = self._forward(tokens, positions, attend, to_device(torch.tensor(queries).cumsum(0) - 1, tokens.device))
         for row, (ids, _) in enumerate(prompts):
             prompt = self.prompts[ids.tobytes()]
             prompt.final_state, prompt.recurrent = hidden[row : row + 1], []
 
-    def _cells(self, prompts: Sequence[tuple[Ints, int]]) -> Tensor:
-        """The cache's cells for each prompt's tokens from an index on."""
-        cells = [self.prompts[ids.tobytes()].pages.cells(np.arange(start, len(ids))) for ids, start in prompts]
-        return to_device(torch.from_numpy(np.concatenate(cells)), self.mesh.device)
+    def _cells(self, prompts: Sequence[tuple[Ints, int]]) -> tuple[Tensor, Tensor]:
+        """The pages and slots of each prompt's tokens from an index on."""
+        return self.cache.cells([(self.prompts[ids.tobytes()].pages, range(start, len(ids))) for ids, start in prompts])

@@ -1,10 +1,7 @@
-"""The paged KV cache. Responses to the same prompt share that prompt's pages."""
+"""The paged KV cache, and its page table. Responses to the same prompt share that prompt's pages."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from itertools import chain
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import torch
@@ -12,37 +9,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_aligner.batch.device import to_device
-from nemo_aligner.kernels.explicit_attention import Variant
-from nemo_aligner.kernels.paged import PAGE, ByTable, sharing_tier
-from nemo_aligner.models.decoder.forward_pass import Attend
-
-Read = Callable[[Tensor, Tensor, int | None], Tensor]
-"""Computes attention from the queries, a layer's page pool and its sliding window."""
+from nemo_aligner.kernels.paged import PAGE, Pool
 
 
-@dataclass(eq=False)
 class Page:
-    place: int | None = None
-    """The page's index in the pool, or None until `KVCache.arrange` assigns one."""
+    """A place in every layer's pool. It is free again once no sequence refers to it."""
+
+    def __init__(self, free: list[int]) -> None:
+        self._free, self.place = free, free.pop()
+
+    def __del__(self) -> None:
+        self._free.append(self.place)
 
 
-class Pages(list[Page]):
-    """The pages of one sequence, in order."""
-
-    def cover(self, length: int) -> "Pages":
-        self.extend(Page() for _ in range(len(self) * PAGE, length, PAGE))
-        return self
-
-    def fork(self, length: int) -> "Pages":
-        """A new sequence of the first `length` tokens. It shares the full pages, and `arrange` copies any other."""
-        full = length // PAGE
-        return Pages([*self[:full], *(Page(page.place) for page in self[full : math.ceil(length / PAGE)])])
-
-    def places(self) -> list[int]:
-        return [page.place for page in self if page.place is not None]
-
-    def cells(self, positions: np.ndarray) -> np.ndarray:
-        return np.asarray(self.places())[positions // PAGE] * PAGE + positions % PAGE
+Pages = list[Page]
+"""The pages of one sequence, in order."""
 
 
 def capacity_for(pages: int) -> int:
@@ -51,72 +32,97 @@ def capacity_for(pages: int) -> int:
 
 
 class KVCache:
-    """One pool of key and value pages per layer, grown on demand. A "cell" is one token's slot in a pool."""
+    """One pool of pages per layer, grown on demand. Page 0 is no sequence's: a CUDA graph's padding rows use it."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self.pools: dict[int, Tensor] = {}
-        """By layer. A pool is made on the first `store`, in the shape of that layer's keys."""
-        self.capacity = 0
-        """The pool's size in pages. The last page is reserved for the writes of a CUDA graph's padding rows."""
+        self._pools: dict[int, Pool] = {}
+        self.clear()
 
-    def arrange(self, read: Iterable[Pages], held: Iterable[Pages] = (), spare: int = 0) -> None:
-        """Give each page of `read` and `held` a place in the pool, and free all other pages.
+    def clear(self) -> None:
+        """Free the pools' memory. No page that was given out may be used again."""
+        self._capacity, self._free, self._copies = 1, list[int](), list[tuple[Page, Page]]()
+        self.commit()
 
-        The pages that a step reads come first and without gaps, with the most shared at the front. Few have to move. If
-        the pools must grow, they get room for at least `spare` more pages.
-        """
-        readers = Counter(chain.from_iterable(read))
-        tiers: list[list[Page]] = [[], [], []]
-        for page, count in readers.items():
-            tiers[sharing_tier(count)].append(page)
-        idle = [page for page in dict.fromkeys(chain.from_iterable(held)) if page not in readers]
-        moves, start = [], 0
-        for pages in (*tiers, idle):
-            run = range(start, start := start + len(pages))
-            staying = {page.place: page for page in pages if page.place in run}
-            gaps = (place for place in run if place not in staying)
-            for page in pages:
-                if staying.get(page.place) is not page:
-                    before, page.place = page.place, next(gaps)
-                    moves += [(before, page.place)] * (before is not None)
-        if start >= self.capacity:
-            growth = max(capacity_for(start), start + spare + 1) - self.capacity
-            self.capacity += growth
-            for layer, pool in self.pools.items():
-                self.pools[layer] = F.pad(pool, (0, 0, 0, 0, 0, 0, 0, growth))
-        if moves:
-            sources, targets = to_device(torch.tensor(moves), self._device).T
-            for pool in self.pools.values():
-                pool.index_copy_(1, targets, pool.index_select(1, sources))
+    def pool(self, layer: int, keys: Tensor) -> Pool:
+        """A layer's pool, which is made on first use, in the shape of its `keys`."""
+        if layer not in self._pools:
+            self._pools[layer] = Pool(keys, self._capacity)
+        return self._pools[layer]
 
-    def store(self, layer: int, cells: Tensor, k: Tensor, v: Tensor) -> None:
-        if layer not in self.pools:
-            self.pools[layer] = k.new_zeros(2, self.capacity, PAGE, *k.shape[1:])
-        self.pools[layer].flatten(1, 2).index_copy_(1, cells, torch.stack([k, v]))
+    def new_page(self) -> Page:
+        if not self._free:
+            before, self._capacity = self._capacity, capacity_for(self._capacity)
+            self._free += reversed(range(before, self._capacity))
+        return Page(self._free)
 
-    def attention(self, cells: Tensor, table: ByTable, read: Read | None) -> Attend:
-        """The attention function of a decoding step. It stores each new key and value in `cells`, then attends."""
+    def fork(self, pages: Pages, known: int, length: int) -> Pages:
+        """Pages for `length` tokens, of which the first `known` are those in `pages`. The full ones are shared."""
+        full = known // PAGE
+        forked = [*pages[:full], *(self.new_page() for _ in range(full, math.ceil(length / PAGE)))]
+        if known % PAGE:
+            self._copies.append((pages[full], forked[full]))
+        return forked
 
-        def attend(
-            layer: int,
-            q: Tensor,
-            k: Tensor,
-            v: Tensor,
-            dropout: float = 0.0,
-            window: int | None = None,
-            variant: Variant | None = None,
-        ) -> Tensor:
-            self.store(layer, cells, k, v)
-            pool = self.pools[layer]
-            return table.explicit(q, pool, window, variant) if variant else (read or table)(q, pool, window)
+    def commit(self) -> None:
+        """Make new pages ready for use: grow the pools, and copy the pages that forks could not share."""
+        for pool in self._pools.values():
+            if len(pool.keys) != self._capacity:
+                pool.resize(self._capacity)
+        if self._copies:
+            places, self._copies = [[page.place for page in pair] for pair in self._copies], []
+            sources, targets = to_device(torch.tensor(places), self._device).T
+            for pool in self._pools.values():
+                pool.copy_pages(sources, targets)
 
-        return attend
+    def cells(self, spans: Sequence[tuple[Pages, range]]) -> tuple[Tensor, Tensor]:
+        """The page and the slot of some positions in each of some sequences."""
+        cells = []
+        for pages, span in spans:
+            index, slot = np.divmod(np.arange(span.start, span.stop), PAGE)
+            cells.append([np.array([page.place for page in pages])[index], slot])
+        places, slots = to_device(torch.from_numpy(np.concatenate(cells, axis=1)), self._device)
+        return places, slots
 
 
-def step_inputs(tokens: Sequence[int], positions: Sequence[int], chains: Sequence[Sequence[int]]) -> np.ndarray:
-    """A decoding step's inputs, a row per sequence: the new token, its position and cell, then the page table."""
-    rows = np.zeros((len(tokens), 3 + max(map(len, chains))), dtype=np.int64)
-    for row, token, position, places in zip(rows, tokens, positions, chains, strict=True):
-        row[: 3 + len(places)] = token, position, places[-1] * PAGE + position % PAGE, *places
-    return rows
+class PageTable:
+    """On the device, a row for each live sequence: its next position, then its pages. The host sends only changes."""
+
+    def __init__(self, cache: KVCache, device: torch.device) -> None:
+        self._cache, self._device = cache, device
+        self._sequences: list[Pages] = []
+        self._positions = np.zeros(0, np.int64)
+        self._rows = torch.zeros(0, 1, dtype=torch.int64, device=device)
+
+    def add(self, sequences: Collection[Pages], lengths: Sequence[int]) -> None:
+        self._widen(max(map(len, sequences)))
+        rows = np.zeros((len(sequences), self._rows.shape[1]), np.int64)
+        for row, pages, length in zip(rows, sequences, lengths, strict=True):
+            row[: 1 + len(pages)] = length, *(page.place for page in pages)
+        self._sequences += sequences
+        self._positions = np.concatenate([self._positions, lengths])
+        self._rows = torch.cat([self._rows, to_device(torch.from_numpy(rows), self._device)])
+
+    def keep(self, rows: list[int], on_device: Tensor) -> None:
+        self._sequences, self._positions = [self._sequences[row] for row in rows], self._positions[rows]
+        self._rows = self._rows[:, : 1 + max(map(len, self._sequences), default=0)].index_select(0, on_device)
+
+    def advance(self, tokens: Tensor) -> Tensor:
+        """Make room for one more token in each sequence. Returns the rows for that step, each with its token first."""
+        if len(full := np.flatnonzero(self._positions % PAGE == 0)):
+            columns, pages = 1 + self._positions[full] // PAGE, [self._cache.new_page() for _ in full]
+            for row, page in zip(full, pages, strict=True):
+                self._sequences[row].append(page)
+            self._cache.commit()
+            self._widen(int(columns.max()))
+            changes = np.stack([full, columns, [page.place for page in pages]])
+            *where, places = to_device(torch.from_numpy(changes), self._device)
+            self._rows.index_put_(where, places)
+        inputs = torch.cat([tokens[:, None], self._rows], 1)
+        self._rows[:, 0].add_(1)
+        self._positions += 1
+        return inputs
+
+    def _widen(self, pages: int) -> None:
+        if (missing := 1 + pages - self._rows.shape[1]) > 0:
+            self._rows = F.pad(self._rows, (0, missing))

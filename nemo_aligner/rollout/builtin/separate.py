@@ -25,6 +25,7 @@ class SeparateBatcher(ContinuousBatching[Any]):
         super().__init__(model, slots, stop)
         self._spec = cast("TransformersSpec", model.spec)
         self._keeps_cache = keeps_cache
+        self.runs_ahead = False  # it takes each sequence's tokens from the host
 
     def _admit(self, admitted: Sequence[Decoding]) -> list[Tensor]:
         return [self._prefill(each) for each in admitted]
