@@ -4,6 +4,7 @@ Each run is a fresh process. Whole steps are timed; loading, tokenising and savi
 """
 
 import argparse
+import shutil
 import sys
 import tempfile
 from collections.abc import Callable
@@ -30,6 +31,8 @@ def run(options: argparse.Namespace, base: Job) -> None:
             alone[part](base)
         elif part == "ppo" and not (options.old_trl and (options.old_trl / "trl").is_dir()):
             print("\nPPO is left out: it needs TRL 1.12 in the folder --old-trl")
+        elif part == "rollouts" and not shutil.which("llama-server"):
+            print("\nRollouts are left out: they need llama.cpp's llama-server on the PATH")
         elif part == "bf16" and not machine.has_bf16():
             print("\nbf16 is left out: this CPU has no instructions for it")
         else:

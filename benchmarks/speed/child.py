@@ -25,11 +25,13 @@ def run(job: Job) -> Result:
     work = Work(job)
     with tempfile.TemporaryDirectory() as out:
         seconds = getattr(import_module(f"benchmarks.speed.{job.side}"), job.method)(job, work, out)
-    return Result(seconds, work.tokens(), work.flops(), peak_bytes())
+    return Result(seconds, work.tokens(), work.flops(), work.server_bytes or peak_bytes())
 
 
 if __name__ == "__main__":
     job = Job(**json.loads(sys.argv[1]))
+    if job.onednn:  # as `nemo_aligner.kernels.products` explains, they stay in fp32
+        torch.backends.mkldnn.matmul.fp32_precision = "bf16"
     if job.cores:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: job.cores])
     if torch.cuda.is_available():  # the first run compiles kernels

@@ -28,6 +28,10 @@ class Job:
     """If set, every prompt has this many."""
     bf16: bool = False
     lora: bool = False
+    least_shared: bool = False
+    """Whether to take the file's stretch of pairs whose prompts are the smallest share of their text."""
+    onednn: bool = False
+    """Whether all of the process's fp32 products go to oneDNN."""
     implementation: str = "auto"
     """Our side's `model.implementation`."""
     cores: int | None = None

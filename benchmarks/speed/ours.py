@@ -71,17 +71,16 @@ def ppo(job: Job, work: Work, out: str) -> float:
     return _train(job, work, out, keys, reward=work.reward_model(out))
 
 
-def generate(job: Job, work: Work, out: str) -> float:
-    keys = _shared_keys(job) | {
-        "pretrained_checkpoint.restore_from_path": job.model,
-        "model.inference.sampling_params.use_greedy": True,
-        "model.inference.length_params.max_length": job.new_tokens,
-    }
-    settings, prompts = load_settings(GenerateSettings, as_overrides(keys)), list(map(work.ids, work.rows))
+def _respond(job: Job, work: Work, inference: dict[str, Any], warm_up: bool) -> float:
+    keys = _shared_keys(job) | {"pretrained_checkpoint.restore_from_path": job.model, "model.inference": inference}
+    settings = load_settings(GenerateSettings, as_overrides(keys))
+    prompts = [work.ids(row) for row in work.rows for _ in range(job.each)]
 
     def timed(world: World) -> float:
         model, layout = LanguageModel(settings, world), settings.model
         responder = Responder(model.engine, world, layout, layout.inference, model.encoder, model.sequence_length)
+        if warm_up:
+            responder.respond([Context(ids[::-1]) for ids in prompts], count())
         started = time.perf_counter()
         answers = responder.respond([Context(ids) for ids in prompts], count())
         seconds = time.perf_counter() - started
@@ -89,6 +88,17 @@ def generate(job: Job, work: Work, out: str) -> float:
         return seconds
 
     return launch(timed, 1)
+
+
+def generate(job: Job, work: Work, out: str) -> float:
+    inference = {"sampling_params": {"use_greedy": True}, "length_params": {"max_length": job.new_tokens}}
+    return _respond(job, work, inference, warm_up=False)
+
+
+def rollouts(job: Job, work: Work, out: str) -> float:
+    """A later rollout of a run: an earlier one, to other prompts, is not timed."""
+    lengths = {"min_length": job.new_tokens, "max_length": job.new_tokens}
+    return _respond(job, work, {"length_params": lengths}, warm_up=True)
 
 
 def head(job: Job, work: Work, out: str) -> float:

@@ -16,6 +16,8 @@ class Race:
     title: str
     job: Job
     peers: dict[str, dict[str, Any]]
+    side: str = "peers"
+    """The module that runs the peer."""
 
 
 def _trl(*options: tuple[Any, ...]) -> dict[str, dict[str, Any]]:
@@ -34,17 +36,30 @@ def _transformers(*batches: int) -> dict[str, dict[str, Any]]:
     return padded | {"`generate_batch`": {}}
 
 
+def _llama_cpp() -> dict[str, dict[str, Any]]:
+    exact = ["-fa", "off", "-ctk", "f32", "-ctv", "f32"]
+    return {
+        "llama.cpp, fp32 cache, a request for each response": {"flags": exact, "grouped": False},
+        "llama.cpp, fp32 cache, a request for each prompt": {"flags": exact, "grouped": True},
+        "llama.cpp, flash attention, a request for each prompt": {"flags": ["-fa", "on"], "grouped": True},
+    }
+
+
 def on_cpu(base: Job) -> dict[str, Race]:
     sft, dpo = replace(base, method="sft", rows=16, steps=3), replace(base, method="dpo", rows=8)
     grpo = replace(base, method="grpo", rows=4, each=8, new_tokens=128)
     long = replace(grpo, rows=2, new_tokens=64, prompt_tokens=512)
     generate = replace(base, method="generate", rows=64, steps=1, new_tokens=128)
+    rollouts = replace(grpo, method="rollouts", steps=1, prompt_tokens=128)
+    pair_settings = _trl((1,), (1, CACHED), (2, CACHED, GROUPED))
     return {
         "sft": Race("SFT", sft, _trl((1,), (2, GROUPED), (2, FLAT), (4, FLAT))),
-        "dpo": Race("DPO", dpo, _trl((1,), (1, CACHED), (2, CACHED, GROUPED))),
+        "dpo": Race("DPO", dpo, pair_settings),
+        "short": Race("DPO, short prompts", replace(dpo, least_shared=True), pair_settings),
         "grpo": Race("GRPO", grpo, _trl((2,), (4,), (2, CONTINUOUS))),
         "long": Race("GRPO, long prompts", long, _trl((1,), (1, CONTINUOUS))),
         "generate": Race("Generation", generate, _transformers(16, 32)),
+        "rollouts": Race("Rollouts", rollouts, _llama_cpp(), side="llama_cpp"),
         "ppo": Race("PPO", replace(base, method="ppo", rows=16, new_tokens=64), _trl((2,), (4,))),
         "lora": Race("SFT with LoRA", replace(sft, lora=True), _trl((1,), (2, FLAT))),
         "bf16": Race("SFT in bf16", replace(sft, bf16=True), _trl((1,), (2, FLAT), (4, FLAT))),

@@ -6,6 +6,7 @@ from dataclasses import replace
 from benchmarks.speed import machine
 from benchmarks.speed.job import Failed, Job, Result, measure
 from benchmarks.speed.races import Race
+from nemo_aligner.kernels.products import onednn_is_faster
 
 # Dense bf16 FLOP/s in NVIDIA's data sheets, for the SXM cards.
 _RATED = {"H100 80GB HBM3": 989e12, "H200": 989e12, "A100": 312e12}
@@ -22,9 +23,14 @@ def _header(title: str, first: str, *others: str) -> None:
 
 
 def race(contest: Race, rounds: int) -> None:
-    """Later rounds repeat ours and the peer's best setting, and each keeps its fastest. A setting may fail."""
+    """Later rounds repeat ours and the peer's best setting, and each keeps its fastest. A setting may fail.
+
+    Where we send products to oneDNN, which PyTorch does not by default, the best setting also runs with that.
+    """
     jobs = {"nemo_aligner": replace(contest.job, library=None)}
-    jobs |= {name: replace(contest.job, side="peers", settings=settings) for name, settings in contest.peers.items()}
+    jobs |= {
+        name: replace(contest.job, side=contest.side, settings=settings) for name, settings in contest.peers.items()
+    }
     peak = machine.matmul_rate(contest.job.bf16)
     results = {"nemo_aligner": measure(jobs["nemo_aligner"])}
     peak = (peak + machine.matmul_rate(contest.job.bf16)) / 2  # before and after, since a shared machine drifts
@@ -34,7 +40,12 @@ def race(contest: Race, rounds: int) -> None:
         except Failed as failure:
             print(failure, file=sys.stderr)
     best = max(results.keys() & contest.peers, key=lambda name: results[name].rate, default=None)
-    for name in filter(None, ("nemo_aligner", best) * (rounds - 1)):
+    rivals = [best] if best else []
+    if best and contest.side == "peers" and not contest.job.bf16 and onednn_is_faster():
+        rivals.append(name := f"{best}, with oneDNN")
+        jobs[name] = replace(jobs[best], onednn=True)
+        results[name] = measure(jobs[name])
+    for name in ["nemo_aligner", *rivals] * (rounds - 1):
         results[name] = max(results[name], measure(jobs[name]), key=lambda result: result.rate)
 
     _header(contest.title, "Run", "Tokens", "Seconds", "Tokens/s", "Peak GB", f"Share of {peak / 1e9:,.0f} GFLOP/s")
@@ -44,9 +55,9 @@ def race(contest: Race, rounds: int) -> None:
     for name in (name for name in jobs if name not in results):
         _row(name, "failed", *[""] * 4)
     ours = results["nemo_aligner"]
-    if best:
-        speed, memory = ours.rate / results[best].rate, ours.peak_bytes / results[best].peak_bytes
-        print(f"\n{speed:.2f}x the speed and {memory:.2f}x the memory of {best}")
+    for name in rivals:
+        speed, memory = ours.rate / results[name].rate, ours.peak_bytes / results[name].peak_bytes
+        print(f"\n{speed:.2f}x the speed and {memory:.2f}x the memory of {name}")
     for rated in (rated for name, rated in _RATED.items() if name in machine.describe()):
         print(f"MFU: {ours.flops / ours.seconds / rated:.0%}")
 

@@ -24,6 +24,16 @@ def _says(role: str, text: str) -> list[dict[str, str]]:
     return [{"role": role, "content": text.strip()}]
 
 
+def _least_shared(pairs: Sequence[Row], count: int) -> int:
+    """Where the `count` adjacent pairs start that gain least from computing each prompt once."""
+
+    def share(start: int) -> float:
+        some = pairs[start : start + count]
+        return sum(len(row["prompt"]) for row in some) / sum(len(row["chosen"] + row["rejected"]) for row in some)
+
+    return min(range(0, len(pairs) - 2 * count, count), key=share)
+
+
 class Work:
     def __init__(self, job: Job) -> None:
         self.job, self.config = job, AutoConfig.from_pretrained(job.model)
@@ -38,6 +48,8 @@ class Work:
             [each for row in batch for each in self.exchanges(row)] for batch in batches if not job.new_tokens
         ]
         """A method that generates adds its own, with `generated`."""
+        self.server_bytes = 0
+        """The peak memory of the process that did the work, if that was not this one."""
 
     def ids(self, row: Row) -> list[int]:
         return self.tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True, return_dict=False)
@@ -88,6 +100,7 @@ class Work:
         # Passes of a language model without and with gradients, then those of a model with a scalar head.
         forward, trained, scalar_forward, scalar_trained = {
             "generate": (1, 0, 0, 0),
+            "rollouts": (1, 0, 0, 0),
             "head": (0, 0, 0, 0),
             "sft": (0, 1, 0, 0),
             "dpo": (1, 1, 0, 0),
@@ -113,7 +126,8 @@ class Work:
     def _rows(self) -> Iterator[Row]:
         job = self.job
         if job.method == "dpo":
-            for row in self._read(HH):
+            pairs = self._read(HH)
+            for row in pairs[_least_shared(pairs, job.rows * job.steps) if job.least_shared else 0 :]:
                 answers = {side: _says("assistant", row[side]) for side in ("chosen", "rejected")}
                 yield {"prompt": _says("user", row["prompt"]), **answers}
         elif job.prompt_tokens:

@@ -165,7 +165,7 @@ def _product(
 
 def _loop(x: Tensor, groups: RowGroups, stack: Tensor, biases: Tensor | None) -> Tensor:
     y, factors = x.new_empty(len(x), stack.shape[1]), stack.mT
-    with fastest(stack[0]):
+    with fastest(stack[0], len(x) // len(stack)):
         for group, rows, out in groups.split(x, y):
             if biases is None:
                 torch.mm(rows, factors[group], out=out)

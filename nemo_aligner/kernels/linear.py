@@ -18,6 +18,11 @@ Postponed = list[Callable[[], None]]
 """Deferred weight-gradient computations. They can wait because the rest of the backward pass does not need them."""
 
 
+def catch_up(postponed: Postponed) -> None:
+    while postponed:
+        postponed.pop()()
+
+
 class Recompute(NamedTuple):
     """Lets the backward pass recompute a layer's input as `function(source)`, since `source` is saved anyway."""
 
@@ -26,13 +31,13 @@ class Recompute(NamedTuple):
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    with fastest(weight):
+    with fastest(weight, len(x)):
         return F.linear(x, weight, bias)
 
 
 def add_outer_product(sink: Tensor, grad: Tensor, x: Tensor) -> None:
     if sink.dtype == x.dtype:
-        with fastest(sink):
+        with fastest(sink, len(x)):
             sink.addmm_(grad.T, x)
     elif takes_fast_paths(x) and accumulates_in_fp32(x.device):
         _accumulate(sink, grad, x)
@@ -61,7 +66,7 @@ def product_into(out: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     """Write `x @ weight.T` to `out`, which has the weight's dtype or its `logits_dtype`."""
     if out.dtype != weight.dtype:
         return torch.mm(x, weight.T, out_dtype=out.dtype, out=out)
-    with fastest(weight):
+    with fastest(weight, len(x)):
         return torch.mm(x, weight.T, out=out)
 
 
@@ -101,6 +106,24 @@ class _Linear(torch.autograd.Function):
         return x_grad, None, grad.sum(0) if ctx.needs_input_grad[2] else None, None, None, None
 
 
+class _AddLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, columns: slice, x: Tensor, weight: Tensor, sink: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.mark_dirty(y)
+        ctx.columns, ctx.sink = columns, sink
+        with fastest(weight, len(x)):
+            y[:, columns].addmm_(x, weight.T)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), own = ctx.saved_tensors, grad[:, ctx.columns]
+        if ctx.sink is not None:
+            add_outer_product(ctx.sink, own, x)
+        return grad, None, product(own, weight.T), None, None
+
+
 class _Embedding(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ids: Tensor, weight: Tensor, sink: Tensor) -> Tensor:
@@ -126,6 +149,11 @@ def linear(
     if not torch.is_grad_enabled():
         return product(x, weight, bias)
     return _Linear.apply(x, weight, bias, sink, origin, postponed)
+
+
+def add_linear_(y: Tensor, columns: slice, x: Tensor, weight: Tensor, sink: Tensor | None) -> Tensor:
+    """Add a linear layer's output to some `columns` of `y`, in place. Neither pass copies `y` or its gradient."""
+    return _AddLinear.apply(y, columns, x, weight, sink)
 
 
 def embedding(ids: Tensor, weight: Tensor, sink: Tensor | None) -> Tensor:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from nemo_aligner.kernels.linear import product
-from nemo_aligner.kernels.products import SMALLEST
 
+SMALLEST = 1 << 16
+"""The smallest weight, in elements, that is worth packing."""
 MOST_BYTES = 2 << 30
 _TYPICAL_ROWS = 32
 

@@ -11,12 +11,12 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 from torch import Tensor
 
-SMALLEST = 1 << 16
-"""The smallest weight, in elements, for which oneDNN's speed outweighs its overhead."""
+# The fewest multiplications for which oneDNN's speed outweighs its overhead.
+_LEAST_WORK = 1 << 21
 
 
 @contextmanager
-def _through_onednn() -> Iterator[None]:
+def through_onednn() -> Iterator[None]:
     """Send fp32 matmuls to oneDNN. The only switch for that is to allow bf16, but without AMX oneDNN stays in fp32.
 
     The switch is process-wide, so it may affect other threads' matmuls. They also stay in fp32.
@@ -36,11 +36,15 @@ def onednn_is_faster() -> bool:
     if "AMD" not in processor["cpu_name"] or not processor.get("avx512_f") or processor.get("amx_bf16"):
         return False
     numbers, identity = 1 + torch.arange(256 * 256).view(256, 256) * 2.0**-20, torch.eye(256)
-    with _through_onednn():
+    with through_onednn():
         return torch.equal(numbers @ identity, numbers)
 
 
-def fastest(weight: Tensor) -> AbstractContextManager[None]:
-    """A context that selects the faster library for matmuls with `weight`, and for those that give its gradient."""
-    applies = weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= SMALLEST
-    return _through_onednn() if applies and onednn_is_faster() else nullcontext()
+def takes_onednn(matrix: Tensor, rows: int) -> bool:
+    """Whether oneDNN is the faster library for the product of `rows` rows with `matrix`, and for its gradients."""
+    applies = matrix.is_cpu and matrix.dtype == torch.float32 and rows * matrix.numel() >= _LEAST_WORK
+    return applies and onednn_is_faster()
+
+
+def fastest(matrix: Tensor, rows: int) -> AbstractContextManager[None]:
+    return through_onednn() if takes_onednn(matrix, rows) else nullcontext()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nemo_aligner.batch.outputs import Needs, Outputs
 from nemo_aligner.batch.sample import Sample
-from nemo_aligner.losses.base import Loss, Mean
+from nemo_aligner.losses.base import Loss, Mean, Peak, Terms
 from nemo_aligner.losses.policy_gradient import (
     PerTokenLoss,
     SampledTokens,
@@ -45,7 +45,7 @@ class ClippedPolicyLoss(Loss[PolicySample]):
     def needs(self) -> Needs:
         return Needs(self.temperature, entropy=True)
 
-    def __call__(self, outputs: Outputs[PolicySample]) -> dict[str, Mean]:
+    def __call__(self, outputs: Outputs[PolicySample]) -> Terms:
         assert outputs.entropy is not None
         advantages = outputs.per_target(lambda sample: sample.advantages)
         old = outputs.per_target(lambda sample: sample.old_logprobs)
@@ -62,6 +62,7 @@ class ClippedPolicyLoss(Loss[PolicySample]):
             "ppo_ratio_clamped": Mean(clamped, "tokens"),
             "update_kl": Mean(kl_estimate(ratio.log()), "tokens"),
             "clip_fraction": Mean((ratio != clamped).float(), "tokens"),
+            "logprob_gap": Peak((outputs.values - old).abs()),
         }
 
 

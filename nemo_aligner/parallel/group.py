@@ -3,7 +3,7 @@
 import hashlib
 import pickle
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -24,8 +24,15 @@ _LARGE = 1 << 16
 _PORTION = 1 << 19
 
 
-def _nothing() -> None:
-    pass
+Meanwhile = Callable[[], None] | None
+"""Other work, to be done while the tensors travel."""
+
+
+def _finish(requests: Iterable[Any], meanwhile: Meanwhile = None) -> None:
+    if meanwhile:
+        meanwhile()
+    for request in filter(None, requests):
+        request.wait()
 
 
 @dataclass(frozen=True)
@@ -55,13 +62,16 @@ class Group:
         start = rank * each + min(rank, extra)
         return range(start, start + each + (rank < extra))
 
-    def sum_(self, tensor: Tensor) -> Tensor:
+    def sum_(self, tensor: Tensor, meanwhile: Meanwhile = None) -> Tensor:
+        """All-reduce in place."""
+        pending = None
         if self.size == 2 and tensor.is_cpu and tensor.nbytes >= _LARGE and tensor.is_contiguous():
             for own in tensor.detach().view(-1).split(_PORTION):  # one exchange, where gloo's ring takes two
                 self.exchange(1 - self.rank, own, other := torch.empty_like(own))
                 own.add_(other)
         elif self.size > 1:
-            dist.all_reduce(tensor, group=self.handle)
+            pending = dist.all_reduce(tensor, group=self.handle, async_op=bool(meanwhile))
+        _finish([pending], meanwhile)
         return tensor
 
     def broadcast_(self, tensor: Tensor, source: int) -> Tensor:
@@ -84,12 +94,13 @@ class Group:
             _all_gather(out, tensor.contiguous(), group=self.handle)
         return out
 
-    def sum_scatter(self, tensor: Tensor, out: Tensor | None = None) -> Tensor:
+    def sum_scatter(self, tensor: Tensor, out: Tensor | None = None, meanwhile: Meanwhile = None) -> Tensor:
         """Reduce-scatter: this rank's equal shard of the sum. If given, `out` must be this rank's slice of `tensor`."""
         if self.size == 1:
-            return tensor
+            return self.sum_(tensor, meanwhile)
         if out is None:
             out = tensor.new_empty(len(tensor) // self.size, *tensor.shape[1:])
+        pending = None
         if tensor.is_cpu and out.nbytes >= _LARGE:
             shards = tensor.reshape(self.size, -1)
             total, buffer = out.view(-1).copy_(shards[self.rank]), out.new_empty(_PORTION)
@@ -98,7 +109,8 @@ class Group:
                     self._transfer(sent, ahead, buffer[: len(own)], behind)
                     own.add_(buffer[: len(own)])
         else:
-            _reduce_scatter(out, tensor.contiguous(), group=self.handle)
+            pending = _reduce_scatter(out, tensor.contiguous(), group=self.handle, async_op=bool(meanwhile))
+        _finish([pending], meanwhile)
         return out
 
     def _turns(self) -> list[tuple[int, int]]:
@@ -168,11 +180,7 @@ class Group:
         return {x: parcels[x] if x == self.rank else pickle.loads(buffers.pop(x).numpy().data) for x in sources}
 
     def exchange(
-        self,
-        peer: int,
-        send: Tensor | None = None,
-        receive: Tensor | None = None,
-        meanwhile: Callable[[], None] = _nothing,
+        self, peer: int, send: Tensor | None = None, receive: Tensor | None = None, meanwhile: Meanwhile = None
     ) -> None:
         """Send to and receive from `peer` in one batch, so that two ranks can do so at once without deadlock."""
         self._transfer(send, peer, receive, peer, meanwhile)
@@ -184,23 +192,14 @@ class Group:
             for operation, tensors in ((dist.irecv, receive), (dist.isend, send))
             for peer, tensor in tensors.items()
         ]
-        for request in dist.batch_isend_irecv(operations) if operations else ():
-            request.wait()
+        _finish(dist.batch_isend_irecv(operations) if operations else ())
 
     def _transfer(
-        self,
-        send: Tensor | None,
-        to: int,
-        receive: Tensor | None,
-        source: int,
-        meanwhile: Callable[[], None] = _nothing,
+        self, send: Tensor | None, to: int, receive: Tensor | None, source: int, meanwhile: Meanwhile = None
     ) -> None:
         wanted = ((dist.isend, None if send is None else send.detach().contiguous(), to), (dist.irecv, receive, source))
         operations = [dist.P2POp(op, t, self.members[peer], self.handle) for op, t, peer in wanted if t is not None]
-        requests = dist.batch_isend_irecv(operations) if operations else []
-        meanwhile()
-        for request in requests:
-            request.wait()
+        _finish(dist.batch_isend_irecv(operations) if operations else (), meanwhile)
 
     def connect(self, device: torch.device) -> None:
         """Run a first collective. NCCL needs all members in a group's first operation, and a send involves only two."""

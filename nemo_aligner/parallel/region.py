@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nemo_aligner.parallel.group import Group
+from nemo_aligner.parallel.group import Group, Meanwhile
 
 Map = Callable[[Tensor], Tensor]
 
@@ -51,10 +51,16 @@ class TensorRegion:
         """Rows that this rank holds outside the region."""
         return -(-self.tokens // self.group.size) if self.sequence_parallel else self.tokens
 
-    def enter(self, x: Tensor) -> Tensor:
-        return x if self.group.size == 1 else _Edge.apply(x, self._collect, self._sum)
+    def enter(self, x: Tensor, meanwhile: Meanwhile = None) -> Tensor:
+        """In the backward pass, the ranks sum the gradient of `x`, and call `meanwhile` as they do."""
+
+        def backward(grad: Tensor) -> Tensor:  # autograd may hand the same gradient to other nodes
+            return self._sum(grad if self.sequence_parallel else grad.clone(), meanwhile)
+
+        return x if self.group.size == 1 else _Edge.apply(x, self._collect, backward)
 
     def leave(self, partial: Tensor) -> Tensor:
+        """Sum the ranks' partial results. It may overwrite `partial`."""
         return partial if self.group.size == 1 else _Edge.apply(partial, self._sum, self._collect)
 
     def gather_features(self, shard: Tensor) -> Tensor:
@@ -67,7 +73,8 @@ class TensorRegion:
     def _collect(self, x: Tensor) -> Tensor:
         return self.group.gather(x)[: self.tokens] if self.sequence_parallel else x.view_as(x)
 
-    def _sum(self, x: Tensor) -> Tensor:
-        if self.sequence_parallel:
-            return self.group.sum_scatter(F.pad(x, (0, 0, 0, self.rows * self.group.size - self.tokens)))
-        return self.group.sum_(x.clone(memory_format=torch.contiguous_format))
+    def _sum(self, x: Tensor, meanwhile: Meanwhile = None) -> Tensor:
+        if not self.sequence_parallel:
+            return self.group.sum_(x.detach().contiguous(), meanwhile)
+        padding = self.rows * self.group.size - self.tokens
+        return self.group.sum_scatter(F.pad(x, (0, 0, 0, padding)) if padding else x, meanwhile=meanwhile)

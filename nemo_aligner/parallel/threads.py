@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from nemo_aligner.parallel.group import Group
+from nemo_aligner.parallel.group import Group, Meanwhile
 
 T = TypeVar("T")
 
@@ -26,7 +26,9 @@ class ThreadGroup(Group):
         barrier.wait()
         return tensors
 
-    def sum_(self, tensor: Tensor) -> Tensor:
+    def sum_(self, tensor: Tensor, meanwhile: Meanwhile = None) -> Tensor:
+        if meanwhile:
+            meanwhile()
         return tensor.copy_(torch.stack(self._shared(tensor)).sum(0))
 
     def gather(self, tensor: Tensor, out: Tensor | None = None) -> Tensor:

@@ -53,10 +53,16 @@ class StopRule:
     def _may_end_one_of(self, token: int, ends: tuple[str, ...]) -> bool:
         """False if the token cannot write an end string's last character, so that most need no decoding.
 
-        Decoded alone, a token can lose its white space, or be part of a character.
+        Decoded alone, a token can be part of a character, or lose its spaces. Some tokenizers strip newlines too.
         """
         text = decode(self._tokenizer, [token])
-        return "\ufffd" in text or any(end[-1] in text or end[-1].isspace() for end in ends)
+        return "\ufffd" in text or any(end[-1] in text or self._may_be_stripped(end[-1]) for end in ends)
+
+    def _may_be_stripped(self, character: str) -> bool:
+        if not character.isspace():
+            return False
+        ids = self._tokenizer.encode(character, add_special_tokens=False)
+        return character == " " or character not in decode(self._tokenizer, ids)
 
     def _stops(self, decoding: Decoding) -> bool:
         """Whether the newest token is a stop token, or completes an end string."""

@@ -120,7 +120,7 @@ def test_the_first_update_is_on_policy_and_the_sampler_keeps_up(gpt2, tmp_path):
     assert runs.series(out, "train/clip_fraction") == [0, 0, 0]
     assert max(runs.series(out, "rollout/logprob_gap")) < 1e-4
     first, *later = runs.series(out, "train/init_policy_kl")
-    assert first == 0 and min(later) > 1e-3
+    assert first < 1e-5 and min(later) > 1e-3
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "grpo", "chord"])
@@ -152,10 +152,15 @@ def test_hand_worked_returns_for_each_way_that_a_response_ends(llama, tmp_path, 
     }
     scripts, batches, update = [tokenizer.encode(text) for text in expected], {}, TorchEngine.forward_backward
 
+    def logprobs(prompt, ids):
+        return runs.transformers_logprobs(AutoModelForCausalLM.from_pretrained(llama), prompt + ids)[
+            -len(ids) :
+        ].detach()
+
     def generate(self, requests):
         stop_ids = requests.own[0].stopping.stop_ids
         return requests.holding(
-            Completion(request, ints(ids), torch.zeros(len(ids)), ids[-1] in stop_ids, self.version)
+            Completion(request, ints(ids), logprobs(request.prompt.tolist(), ids), ids[-1] in stop_ids, self.version)
             for request, ids in zip(requests.own, scripts, strict=True)
         )
 

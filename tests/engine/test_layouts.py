@@ -4,12 +4,15 @@ import functools
 import multiprocessing
 import os
 import signal
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from nemo_aligner import trainers
 from nemo_aligner.engine.torch.engine import TorchEngine
+from nemo_aligner.kernels import linear
+from nemo_aligner.losses.language import NextTokenLoss
 from nemo_aligner.parallel.launch.job import launch
 from tests.helpers import runs
 from tests.helpers.runs import SGD, layout
@@ -270,3 +273,25 @@ def held_elements(model, keys, world):
 def test_each_rank_holds_its_share_of_the_optimiser_state(llama, keys):
     whole = 3 * sum(map(torch.numel, runs.weights(llama).values()))  # masters and two moments
     assert max(launch(functools.partial(held_elements, llama, keys), 3)) < 0.36 * whole
+
+
+def order_of_a_backward_pass(folder, world):
+    """Each all-reduce that was started without waiting, each weight gradient, and each wait."""
+    events, all_reduce, add = [], torch.distributed.all_reduce, linear.add_outer_product
+
+    def recorded(tensor, async_op=False, **named):
+        if pending := all_reduce(tensor, async_op=async_op, **named):
+            events.append("<")
+            return SimpleNamespace(wait=lambda: (events.append(">"), pending.wait()))
+
+    engine = runs.open_engine(folder, world, trainable=True, tensor_model_parallel_size=2)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.distributed, "all_reduce", recorded)
+        patch.setattr(linear, "add_outer_product", lambda *arguments: (events.append("w"), add(*arguments)))
+        engine.forward_backward([runs.sample(range(10, 30))], NextTokenLoss())
+    return "".join(events), len(engine.model.blocks)
+
+
+def test_tensor_parallel_ranks_compute_weight_gradients_while_they_sum_input_gradients(llama):
+    events, layers = launch(functools.partial(order_of_a_backward_pass, llama), 2)
+    assert events == "<ww>w<w>" * layers  # the MLP's two matrices, attention's output, and its input projection

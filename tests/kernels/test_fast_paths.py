@@ -1,6 +1,5 @@
 """The GPU's fast paths, as far as a CPU can run them, and the work that a step must not do."""
 
-
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend

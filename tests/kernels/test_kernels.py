@@ -124,19 +124,28 @@ def with_gradients(function, *inputs):
     st.lists(st.lists(st.integers(0, 1), min_size=2, max_size=14), min_size=1, max_size=5),
     st.integers(1, 6),
     st.none() | st.integers(1, 9),
+    st.booleans(),
 )
-def test_blocks_of_any_size_give_flash_attentions_result(rows, block, window):
+def test_blocks_of_any_size_give_flash_attentions_result(rows, block, window, by_products):
     batch = pack([runs.sample(row) for row in rows], True, runs.CPU)
     tree, generator = attention.TreeAttention(batch.segments), torch.Generator().manual_seed(0)
     inputs = [torch.randn(len(batch.tokens), heads, 8, generator=generator).requires_grad_() for heads in (4, 2, 2)]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cpu_attention, "BLOCK", block)
+        patch.setattr(cpu_attention, "takes_onednn", lambda q, keys: by_products and keys != 5)
         patch.setattr(varlen, "varlen_attn", documented_varlen)
         patch.setattr(attention, "_asks_about_grouped_heads", lambda: False)
         actual, expected = (
             with_gradients(partial(path, window=window), *inputs) for path in (tree.blockwise, tree.varlen)
         )
     torch.testing.assert_close(actual, expected, **runs.TOLERANCE)
+
+
+def test_attention_stays_in_fp32_at_the_sizes_that_may_go_to_onednn():
+    tree = attention.TreeAttention(pack([runs.sample([*range(250)])], True, runs.CPU).segments)
+    inputs = [torch.randn(249, heads, 64).requires_grad_() for heads in (9, 3, 3)]
+    actual, expected = (with_gradients(path, *inputs) for path in (tree.blockwise, tree.portable))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4)
 
 
 def test_the_norm_the_rotation_and_the_gate_match_transformers():

@@ -54,14 +54,16 @@ def test_a_peers_setting_that_fails_costs_only_its_row(monkeypatch, capsys, fits
     def measure(job):
         if job.settings.get("size", 0) > fits:
             raise Failed("out of memory")
-        return Result(1 if job.side == "ours" else 3, 10, 1, 1)
+        return Result(1 if job.side == "ours" else 2 if job.onednn else 3, 10, 1, 1)
 
+    monkeypatch.setattr(tables, "onednn_is_faster", lambda: True)
     monkeypatch.setattr(tables, "measure", measure)
     monkeypatch.setattr(tables.machine, "matmul_rate", lambda bf16: 1)
     tables.race(Race("SFT", Job("sft", "", ""), {"small": {"size": 1}, "large": {"size": 2}}), rounds=2)
     printed = capsys.readouterr()
     assert "| nemo_aligner | 10 |" in printed.out and "| large | failed |" in printed.out
     assert ("3.00x the speed" in printed.out) == bool(fits) and "out of memory" in printed.err
+    assert ("2.00x the speed and 1.00x the memory of small, with oneDNN" in printed.out) == bool(fits)
 
 
 @pytest.mark.slow

@@ -133,7 +133,7 @@ def test_the_random_streams_are_splitmix64():
     state = torch.tensor([1234567])
     numbers = torch.cat([random_bits(state, 2), random_bits(state, 3)], 1).numpy().view(np.uint64)[0].tolist()
     published = [6457827717110365317, 3203168211198807973, 9817491932198370423, 4593380528125082431]
-    assert numbers == [*published, 16408922859458223821]  # by Rosetta Code, for this state
+    assert numbers == [*published, 16408922859458223821]  # the reference C code's, from this state
 
 
 def test_draws_follow_the_softmax():

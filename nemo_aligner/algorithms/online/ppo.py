@@ -239,7 +239,9 @@ class PPO(OnlineAlgorithm[PPOSettings]):
         values: dict[Attempt, Tensor] = {}
 
         def without_gradients() -> None:
-            self.add_logprobs(attempts, old=True)
+            self.add_logprobs(attempts, old=not self.sampler_is_exact)
+            for each in attempts.own if self.sampler_is_exact else ():
+                each.old_logprobs = each.trajectory.logprobs
             with self.timed("logprobs"):
                 found = self.critic.values(attempts.map(lambda each: each.sample))
             values.update(zip(attempts.own, found.own, strict=True))

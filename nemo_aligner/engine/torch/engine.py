@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 import torch
@@ -14,7 +15,7 @@ from nemo_aligner.engine.settings import LayoutSettings
 from nemo_aligner.engine.torch.optimizer import ShardedOptimizer
 from nemo_aligner.engine.torch.turns import Task, turns
 from nemo_aligner.engine.work import Work
-from nemo_aligner.kernels.linear import Postponed
+from nemo_aligner.kernels.linear import Postponed, catch_up
 from nemo_aligner.kernels.recurrence import TreeRecurrence
 from nemo_aligner.kernels.split_attention import PrefixKeys, SplitAttention
 from nemo_aligner.models.decoder.base import Stage
@@ -102,12 +103,8 @@ class TorchEngine(PackedEngine):
         def buffer(task: Task) -> Tensor:
             return model.stage_buffer(self._region(task))
 
-        def catch_up() -> None:
-            while postponed:
-                postponed.pop()()
-
         if work.train:
-            run_one_forward_one_backward(mesh.pp, order, forward_step, buffer, catch_up)
+            run_one_forward_one_backward(mesh.pp, order, forward_step, buffer, partial(catch_up, postponed))
         else:
             run_forward(mesh.pp, tasks, forward_step, buffer)
 

@@ -44,7 +44,7 @@ class Block(nn.Module):
         return x + self._mlp(x, run)
 
     def _attention(self, x: Tensor, run: Pass, rotate: Rotation | None) -> Tensor:
-        qkv = self.qkv(run.region.enter(self.attention_norm(x)), run).unflatten(1, (-1, self.head_dim))
+        qkv = run.in_region(self.qkv, self.attention_norm(x)).unflatten(1, (-1, self.head_dim))
         if self.head_norms:
             *normed, v = qkv.split(self.heads, 1)
             qkv = torch.cat([*(norm(each) for norm, each in zip(self.head_norms, normed, strict=True)), v], 1)
@@ -53,7 +53,7 @@ class Block(nn.Module):
             return run.attend(self.layer, q, k, v, run.dropout.attention, self.window).flatten(1)
 
     def _mlp(self, x: Tensor, run: Pass) -> Tensor:
-        return self._leave(self.mlp(run.region.enter(self.mlp_norm(x)), run), self.mlp_bias, run, "mlp")
+        return self._leave(run.in_region(self.mlp, self.mlp_norm(x)), self.mlp_bias, run, "mlp")
 
     def _leave(self, partial: Tensor, bias: Tensor | None, run: Pass, branch: str) -> Tensor:
         whole = run.region.leave(partial)

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_aligner.kernels.explicit_attention import Variant
-from nemo_aligner.kernels.linear import Postponed
+from nemo_aligner.kernels.linear import Postponed, catch_up
 from nemo_aligner.kernels.prepacked import Prepacked
 from nemo_aligner.kernels.recurrence import Recurrence
 from nemo_aligner.parallel.region import TensorRegion
@@ -71,6 +72,16 @@ class Pass:
         """The rows that the last layer must compute after attention: `wanted`, or None if it needs them all."""
         needs_all = self.region.sequence_parallel or self.on_routing
         return None if self.wanted is None or needs_all or len(self.wanted) >= len(self.tokens) else self.wanted
+
+    def in_region(self, layers: Callable[[Tensor, "Pass"], Tensor], x: Tensor) -> Tensor:
+        """Enter the tensor-parallel region, and run `layers` on `x`.
+
+        In the backward pass, their weights' gradients are computed while the ranks sum the gradient of `x`.
+        """
+        if self.region.group.size == 1 or self.postponed is not None or not x.requires_grad:
+            return layers(self.region.enter(x), self)
+        postponed: Postponed = []
+        return layers(self.region.enter(x, partial(catch_up, postponed)), replace(self, postponed=postponed))
 
     @contextmanager
     def seeded(self, rate: float, site: str, sharded: bool) -> Iterator[None]:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nemo_aligner.kernels.linear import Recompute, embedding, linear
+from nemo_aligner.kernels.linear import Recompute, add_linear_, embedding, linear
 from nemo_aligner.kernels.pointwise import rms_norm
 from nemo_aligner.models.decoder.forward_pass import Pass
 from nemo_aligner.models.decoder.spec import DecoderSpec
@@ -31,7 +31,7 @@ class Projection(nn.Module):
             y = run.prepacked.linear(x, self.weight, self.bias)
         else:
             y = linear(x, self.weight, self.bias, self.weight.sink, origin, run.postponed)
-        return y if self.adapters is None else self.adapters(x, y.split([p.size[0] for p in self.weight.parts], 1), run)
+        return y if self.adapters is None else self.adapters(x, y, [p.size[0] for p in self.weight.parts], run)
 
 
 class LowRank(nn.Module):
@@ -50,13 +50,14 @@ class LowRank(nn.Module):
             (list(a_spans).index(each.a), list(spans).index(name), each.scale) for name, each in adapted.items()
         ]
 
-    def forward(self, x: Tensor, frozen_outputs: list[Tensor], run: Pass) -> Tensor:
+    def forward(self, x: Tensor, y: Tensor, widths: list[int], run: Pass) -> Tensor:
+        """Add the adapters' outputs, in place, to the frozen output `y`, whose fused layers have these `widths`."""
         x = run.drop(x, run.dropout.adapter, self.site, self.sharded)
         reduced = linear(x, self.a, None, self.a.sink).split([part.size[0] for part in self.a.parts], 1)
-        outputs = list(frozen_outputs)
         for (source, target, scale), b in zip(self.routes, self.b, strict=True):
-            outputs[target] = outputs[target].add(linear(reduced[source], b, None, b.sink), alpha=scale)
-        return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
+            columns = slice(sum(widths[:target]), sum(widths[: target + 1]))
+            y = add_linear_(y, columns, reduced[source] * scale, b, b.sink)
+        return y
 
 
 class TokenDeltas(nn.Module):

@@ -52,7 +52,7 @@ class Linear(nn.Module):
         run, x = current().run, features.flatten(0, -2) if features.ndim > 1 else features[None]
         region = run.region
         if self.style in COLUMN_STYLES:
-            y = self.projection(region.enter(x), run)
+            y = run.in_region(self.projection, x)
             y = y if self.style == "colwise" else region.gather_features(y)
         elif self.style in ROW_STYLES:
             x = x if self.style == "rowwise" else region.enter(x)[:, self.span.start : self.span.stop]

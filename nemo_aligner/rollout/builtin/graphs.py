@@ -76,8 +76,10 @@ class Graphs:
             self._graph_for(inputs)
             return expected
 
-        trials = {"capturing a CUDA graph": captured, "decoding with CUDA graphs": partial(self._replay, inputs)}
-        return all(self._on_all_ranks(agrees(name, trial, lambda: expected)) for name, trial in trials.items())
+        def passes(name: str, trial: Callable[[], Tensor]) -> bool:
+            return self._on_all_ranks(agrees(name, trial, lambda: expected))
+
+        return passes("capturing a CUDA graph", captured) and passes("a CUDA graph", partial(self._replay, inputs))
 
     def _graph_for(self, inputs: Tensor) -> tuple[Tensor, CudaGraph]:
         """A graph, and the buffer that it reads its inputs from. A padding row is all zeros."""

@@ -84,8 +84,10 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
         self._generation_server = (
             self.server(url, "generation", f"model.{settings.section}.generation_url") if url else None
         )
-        is_exact = self.dtype == torch.float32 and settings.sampler.is_builtin and not settings.rollout.max_staleness
-        self.importance_cap = None if is_exact else settings.rollout.importance_cap
+        is_own = settings.sampler.is_builtin and not settings.rollout.max_staleness
+        self.sampler_is_exact = is_own and self.dtype == torch.float32
+        """Whether the sampler's log-probs are the trainer's, up to fp32 rounding."""
+        self.importance_cap = None if self.sampler_is_exact else settings.rollout.importance_cap
 
     @property
     def has_reward(self) -> bool:

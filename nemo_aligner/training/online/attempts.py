@@ -85,7 +85,7 @@ class Attempt:
 
     def outcome(self) -> "Outcome":
         done, gap = self.trajectory, None
-        if self.old_logprobs is not None:
+        if self.old_logprobs is not None and self.old_logprobs is not done.logprobs:
             gap = (done.logprobs - self.old_logprobs).abs().max().item()
         return Outcome(
             prompt_length=len(done.sample.prompt),
