@@ -182,7 +182,8 @@ def test_a_decoding_step_waits_once_with_every_sampling_setting(tmp_path, monkey
         "length_params": {"min_length": 12, "max_length": 12},
     }
     generate(tiny.make_model(tmp_path, **SMALL), [[5, 6, 7], [5, 9]], overrides=BF16 | {"model.inference": keys})
-    assert [sum(each.values()) for each in counts[2:]] == [1] * 10, counts  # the first two run the kernels' checks
+    # The first two run the kernels' checks. A thirteenth reads the last token, since the host is a step ahead.
+    assert [sum(each.values()) for each in counts[2:]] == [1] * 11, counts
 
 
 @pytest.mark.skipif(not POSED, reason="only posed tensors are counted")
