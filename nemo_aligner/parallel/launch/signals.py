@@ -13,6 +13,9 @@ from nemo_aligner.launcher import read_placement
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
+handled: list[signal.Signals] = []
+"""The signals that any handler here has received, so that a sweep notices one that came too late to stop its job."""
+
 _passed_on: list[signal.Signals] | None = None
 """In a local rank, the signals received so far, including any Ctrl-C from before its work began. Otherwise None."""
 
@@ -23,6 +26,7 @@ class _Handler:
     earlier: Any
 
     def __call__(self, number: int, frame: object) -> None:
+        handled.append(signal.Signals(number))
         self.act(signal.Signals(number))
 
 
