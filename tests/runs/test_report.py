@@ -195,6 +195,24 @@ def test_several_runs_share_charts_and_list_what_differs(tmp_path):
     assert page.settings() == {"model.lr": ["1", "2"], "model.lora": ["", "[8]"]}
 
 
+def test_a_folder_of_runs_gets_a_table_of_what_sets_them_apart(tmp_path, capsys):
+    for name, accuracies, note in (("a", [0.5, 0.9, 0.7], "<b>x</b>"), ("b", [0.5, 0.6, 0.8], "\x1b[31m")):
+        manager = {"explicit_log_dir": name, "checkpoint_callback_params": {"monitor": "val_acc"}}
+        settings = {role: {"optim": {"lr": accuracies[1]}} for role in ("model", "critic")}
+        settings |= {"exp_manager": manager, "remote": {"note": note, "token": f"secret-{name}", "port": 1}}
+        metrics = [{"step": step, "val/acc": value} for step, value in enumerate(accuracies)]
+        write_run(tmp_path / "sweep" / name, metrics, settings=settings)
+    page = Page(report(tmp_path / "sweep"))
+    titles, *rows = (re.split("  +", line) for line in capsys.readouterr().err.splitlines())
+    assert titles[:5] == ["Run", "critic.optim.lr", "model.optim.lr", "note", "token"]
+    assert titles[5:] == ["Validation accuracy", "Best val/acc", "Best step", "Steps"]
+    assert rows == [
+        ["a", "0.9", "0.9", "<b>x</b>", "(hidden)", "0.7", "* 0.9", "1", "2"],
+        ["b", "0.6", "0.6", '"\\u001b[31m"', "(hidden)", "0.8", "0.8", "2", "2"],
+    ]
+    assert page.texts(".//*[@id='figures']//code")[:4] == ["0.9", "0.9", "<b>x</b>", "(hidden)"]
+
+
 @pytest.mark.parametrize(
     ("highest", "labels"), [(1e-3, "0 0.0002 0.0004 0.0006 0.0008 0.001"), (1e-5, "0 2e-6 4e-6 6e-6 8e-6 1e-5")]
 )
@@ -238,7 +256,6 @@ def test_a_line_that_was_half_written_is_read_when_it_is_whole(tmp_path):
     ("typed", "message"),
     [
         ("runs/a nowhere", "the run folder nowhere does not exist"),
-        ("runs", "Did you mean runs/a runs/bad runs/list?"),
         ("runs/a/metrics.jsonl", "Did you mean runs/a?"),
         (".", "is not a run's folder, which holds config.yaml and metrics.jsonl; give"),
         ("runs/bad", "runs/bad/config.yaml is not valid YAML"),

@@ -104,6 +104,16 @@ def test_a_curve_is_painted_where_its_axes_say(browser, tmp_path, width, scheme)
     assert_quiet(browser, page)
 
 
+def test_pointing_at_a_run_picks_out_its_curves(browser, tmp_path):
+    lines = [{"step": step, "train/loss": step} for step in (1, 2)]
+    visit(browser, report(*(write_run(tmp_path / name, lines) for name in "abc")))
+    others = ["a train", "c train"]
+    for pointed, faded in ((".legend b:nth-child(2)", others), ("h1", []), ("#figures tr:nth-child(2)", others)):
+        ActionChains(browser).move_to_element(find(browser, pointed)[0]).perform()
+        pale = [x for x in find(browser, ".series") if float(x.value_of_css_property("opacity")) < 0.2]
+        assert [each.get_attribute("data-label") for each in pale] == faded
+
+
 def test_the_slider_goes_through_a_real_runs_samples(browser, llama, tmp_path):
     page = runs.train("ppo", llama, tmp_path, val=tiny.prompt_rows(2)).out / "report.html"
     visit(browser, page)

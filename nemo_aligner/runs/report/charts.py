@@ -54,6 +54,7 @@ def split_name(name: str) -> tuple[str, str]:
 class Series:
     """One curve in a chart, with its label and colour."""
 
+    run: int
     label: str
     colour: int
     is_validation: bool
@@ -139,7 +140,7 @@ def make_charts(runs: Sequence[LoggedRun]) -> Charts:
                 splits.append(split)
             colour = number if len(runs) > 1 else splits.index(split) if is_validation else 0
             label = f"{run.name} {split}" if len(runs) > 1 else split
-            series[name].append(Series(label, colour % COLOURS, is_validation, curve))
+            series[name].append(Series(number, label, colour % COLOURS, is_validation, curve))
 
     titles: dict[str, str] = {}
     for run in runs:

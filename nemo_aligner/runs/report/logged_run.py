@@ -25,6 +25,8 @@ class LoggedRun:
     def __init__(self, folder: Path, name: str, settings: dict[str, Any]) -> None:
         self.folder, self.name, self.settings = folder, name, dict(leaves(settings))
         self.step = 0
+        self.status = ""
+        """How the run ended, if it is a job of the sweep that is being run."""
         self.curves: dict[str, Curve] = {}
         self.samples: dict[str, Samples] = defaultdict(Samples)
         self.unreadable: Counter[str] = Counter()
@@ -38,12 +40,16 @@ class LoggedRun:
         paths = (key.split(".") for key in self.settings)
         return next((path[1] for path in paths if path[0] == "trainer" and len(path) > 2), "")
 
+    @property
+    def monitor(self) -> Monitor:
+        return Monitor.of(
+            *(self.settings.get(f"exp_manager.checkpoint_callback_params.{x}") for x in ("monitor", "mode"))
+        )
+
     def best(self) -> tuple[str, Logged] | None:
         """The metric that ranks the run's checkpoints, and its best reading. None if it was never logged."""
-        keys = (self.settings.get(f"exp_manager.checkpoint_callback_params.{key}") for key in ("monitor", "mode"))
-        monitor = Monitor.of(*keys)
-        if name := monitor.among(self.curves):
-            return name, self.curves[name].highest if monitor.sign > 0 else self.curves[name].lowest
+        if name := self.monitor.among(self.curves):
+            return name, self.curves[name].highest if self.monitor.sign > 0 else self.curves[name].lowest
         return None
 
     def catch_up(self) -> None:

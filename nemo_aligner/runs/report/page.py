@@ -1,8 +1,7 @@
-"""Renders the report's HTML, with its tables of settings. Reports get shared, so secrets in those are hidden."""
+"""Renders the report's HTML, with its tables of settings."""
 
 import base64
 import hashlib
-import json
 import time
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -14,15 +13,13 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 
 from nemo_aligner import __version__
-from nemo_aligner.redaction import without_secrets
 from nemo_aligner.runs.report.charts import COLOURS, make_charts
+from nemo_aligner.runs.report.comparison import compare, differences, shown
 from nemo_aligner.runs.report.logged_run import LoggedRun
 from nemo_aligner.runs.report.numbers import duration, figure
-from nemo_aligner.runs.report.samples import excerpt
-from nemo_aligner.runs.report.summary import LABELS, headlines, phases
+from nemo_aligner.runs.report.summary import headlines, phases
 
 _TAIL_BYTES = 1 << 16
-_MOST_CHARACTERS = 600
 
 
 class Status(NamedTuple):
@@ -52,7 +49,7 @@ def _template() -> Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"figure": figure, "duration": duration, "setting": _shown, "phases": phases}
+    environment.filters |= {"figure": figure, "duration": duration, "setting": shown, "phases": phases}
     constants = {"style": _inline("style.css"), "script": _inline("script.js"), "version": __version__}
     return environment.get_template("page.html", globals=constants | {"colours": COLOURS})
 
@@ -64,50 +61,30 @@ class Table(NamedTuple):
     is_open: bool = True
 
 
-def _shown(settings: Mapping[str, Any], key: str) -> str:
-    """A setting's value as display text, shortened and without secrets. Empty if there is no such key."""
-    if key not in settings:
-        return ""
-    value = without_secrets(settings[key], key)
-    is_plain = isinstance(value, str) and value.isprintable() and value.strip()
-    text = excerpt(value if is_plain else json.dumps(value, ensure_ascii=False, default=str), _MOST_CHARACTERS)
-    return f"{text.start} … {text.end}" if text.left_out else text.start
-
-
-def _differences(columns: Sequence[Mapping[str, Any]]) -> dict[str, list[str]]:
-    keys = dict.fromkeys(key for settings in columns for key in settings)
-    return {
-        key: [_shown(settings, key) for settings in columns]
-        for key in keys
-        if any(settings.get(key) != columns[0].get(key) for settings in columns)
-    }
-
-
 def _in_common(columns: Sequence[Mapping[str, Any]]) -> dict[str, list[str]]:
-    differing = _differences(columns)
-    return {key: [_shown(columns[0], key)] for key in columns[0] if key not in differing}
+    differing = differences(columns)
+    return {key: [shown(columns[0], key)] for key in columns[0] if key not in differing}
 
 
 def _tables(runs: Sequence[LoggedRun], defaults: Mapping[str, Any] | None) -> list[Table]:
     settings = [run.settings for run in runs]
     if len(runs) > 1:
-        differing = Table("Settings that differ between the runs", [run.name for run in runs], _differences(settings))
+        differing = Table("Settings that differ between the runs", [run.name for run in runs], differences(settings))
         return [differing, Table("Settings in common", ["Value"], _in_common(settings), is_open=False)]
     everything = Table("All settings", ["Value"], _in_common(settings), is_open=False)
     if defaults is None:
         return [everything]
-    changed = _differences([*settings, defaults])
+    changed = differences([*settings, defaults])
     return [Table("Settings that differ from the defaults", ["Value", "Default"], changed), everything]
 
 
 def render(runs: Sequence[LoggedRun], status: Status | None = None, defaults: Mapping[str, Any] | None = None) -> bytes:
     """Render the report. `status` and `defaults` are given only when a run writes its own."""
-    figures = [headlines(run) for run in runs]
     page = _template().render(
         runs=runs,
         status=status,
-        figures=figures,
-        labels=[label for label in LABELS if any(label in each for each in figures)],
+        figures=headlines(runs[0]),
+        comparison=compare(runs),
         charts=make_charts(runs),
         tables=_tables(runs, defaults),
         written=time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime()),

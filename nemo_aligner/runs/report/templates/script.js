@@ -1,4 +1,4 @@
-// The page is whole without this, which adds a step slider to the samples and values under the pointer.
+// The page is whole without this, which adds a step slider to the samples, and responds to the pointer.
 "use strict";
 
 for (const panel of document.querySelectorAll(".panel")) {
@@ -12,6 +12,16 @@ for (const panel of document.querySelectorAll(".panel")) {
   slider.hidden = steps.length < 2;
   slider.addEventListener("input", show);
   show();
+}
+
+for (const name of document.querySelectorAll("[data-run]")) {
+  const pickOut = (isOn) => {
+    for (const series of document.querySelectorAll(".series")) {
+      series.classList.toggle("faded", isOn && series.dataset.ofRun !== name.dataset.run);
+    }
+  };
+  name.addEventListener("pointerenter", () => pickOut(true));
+  name.addEventListener("pointerleave", () => pickOut(false));
 }
 
 const readout = document.getElementById("readout");
