@@ -8,9 +8,7 @@ from nemo_aligner.cli.table import COMMANDS
 from nemo_aligner.config.load import load_settings
 from nemo_aligner.config.settings import CommandSettings, fields
 
-SCHEMAS = {
-    name: (command.load() if command.tool else command.load().algorithm).schema for name, command in COMMANDS.items()
-}
+SCHEMAS = {name: command.schema() for name, command in COMMANDS.items()}
 Entry = tuple[str, str]
 
 

@@ -1,30 +1,26 @@
 """One function for each kind of command. Each imports what it needs itself, so that `--help` stays quick."""
 
-import json
 from argparse import Namespace
-from pathlib import Path
 from typing import Any
 
-import nemo_aligner
 from nemo_aligner.cli.table import COMMANDS
 from nemo_aligner.console import is_first_process, log, speak
 
-_HEADLINE_METRICS = ("train/loss", "rollout/rewards", "val/loss", "val/acc", "val/rewards", "val/distance")
-
 
 def train(options: Namespace) -> None:
-    from nemo_aligner.training.result import Interrupted
+    from nemo_aligner.cli.result_line import fit_and_print
+    from nemo_aligner.cli.sweep import run_sweep
+    from nemo_aligner.config.compose import sweep_jobs
 
-    trainer = COMMANDS[options.command].load()(overrides=_overrides(options))
-    if options.dry_run:
-        if is_first_process():
-            print(trainer.dry_run(), flush=True)
+    if options.multirun:
+        jobs = sweep_jobs(*_typed(options))
+        run_sweep(COMMANDS[options.command].load(), jobs, options.dry_run)
         return
-    try:
-        _print_result(trainer.fit())
-    except Interrupted as interrupted:
-        _print_result(interrupted.result)
-        raise
+    trainer = COMMANDS[options.command].load()(overrides=_overrides(options))
+    if not options.dry_run:
+        fit_and_print(trainer)
+    elif is_first_process():
+        print(trainer.dry_run(), flush=True)
 
 
 def run_tool(options: Namespace) -> None:
@@ -59,25 +55,21 @@ def demo(options: Namespace) -> None:
 
 
 def _overrides(options: Namespace) -> list[Any]:
-    """The command's overrides: the YAML recipe's first, then flags and arguments in the order typed."""
-    from nemo_aligner.config.load import find_config, read_config
-    from nemo_aligner.config.overrides import literal, parse_override
+    from nemo_aligner.config.compose import compose
+
+    return compose(*_typed(options))
+
+
+def _typed(options: Namespace) -> tuple[Any, list[Any]]:
+    """The command's YAML recipe, and its flags and arguments in the order typed."""
+    from nemo_aligner.config.compose import Recipe
+    from nemo_aligner.config.overrides import literal
 
     command = COMMANDS[options.command]
-    overrides = read_config(find_config(options.config_name, Path(options.config_path))) if options.config_name else []
-    for flag, value in options.changes:
-        overrides.append(parse_override(value) if flag == "--override" else literal(command.key_of(flag), value))
+    changes = [x if flag == "--override" else literal(command.key_of(flag), x) for flag, x in options.changes]
     for flag in ("--train", "--val", "--reward"):
         if len({value for each, value in options.changes if each == flag}) > 1:
             speak(is_first_process())
             key = command.key_of(flag)
             log.warning("only the last %s counts. To combine several, write '%s=[FIRST,SECOND]'", flag, key)
-    return overrides
-
-
-def _print_result(result: "nemo_aligner.Result") -> None:
-    line = {"out": str(result.out), "model": result.model and str(result.model), "step": result.step}
-    optional: dict[str, Any] = {"stopped": result.stopped, "best_step": result.best_step}
-    optional |= {name: result.metrics.get(name) for name in _HEADLINE_METRICS}
-    if is_first_process():
-        print(json.dumps(line | {name: value for name, value in optional.items() if value is not None}), flush=True)
+    return Recipe(options.config_name, options.config_path, options.config_dir), changes

@@ -7,11 +7,12 @@ from typing import Any
 
 from nemo_aligner import __version__
 from nemo_aligner.cli import handlers
+from nemo_aligner.cli.common_keys import describe_keys
 from nemo_aligner.cli.table import COMMANDS, FLAGS, Command
+from nemo_aligner.config.trl_names import TRL_NAMES
 
-_EPILOG = (
-    "Any other argument is a Hydra override, such as model.optim.lr=1e-5 or '~model.optim.sched'. The last one wins."
-)
+_SWITCHES = ("--dry-run", "--multirun", "-m", *(name for name, flag in FLAGS.items() if not flag.metavar))
+"""The flags that take no value."""
 
 
 class _InOrder(argparse.Action):
@@ -21,14 +22,20 @@ class _InOrder(argparse.Action):
         namespace.changes = [*namespace.changes, (flag, values if self.nargs != 0 else True)]
 
 
+def add_recipe_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config-name", "-cn", metavar="NAME", help="a YAML recipe, applied before flags and keys")
+    parser.add_argument("--config-path", "-cp", metavar="DIR", help="the folder of the recipe and its config groups")
+    parser.add_argument("--config-dir", "-cd", metavar="DIR", help="another such folder, searched after that one")
+
+
 def _add_command(commands: Any, name: str, command: Command) -> argparse.ArgumentParser:
-    sub = commands.add_parser(name, help=command.help, description=command.help, epilog=_EPILOG, allow_abbrev=False)
+    sub = commands.add_parser(name, help=command.help, description=command.help, allow_abbrev=False)
+    sub.epilog, sub.formatter_class = describe_keys(name), argparse.RawDescriptionHelpFormatter
     sub.set_defaults(changes=[], run=handlers.train if command.trainer else handlers.run_tool)
     for flag in command.flags:
         _, metavar, about = FLAGS[flag]
         sub.add_argument(flag, action=_InOrder, nargs=None if metavar else 0, metavar=metavar, help=about)
-    sub.add_argument("--config-path", default=".", metavar="DIR", help="the folder of --config-name")
-    sub.add_argument("--config-name", metavar="NAME", help="a YAML recipe, applied before flags and overrides")
+    add_recipe_flags(sub)
     sub.add_argument("--override", action=_InOrder, help=argparse.SUPPRESS)
     return sub
 
@@ -56,6 +63,8 @@ def build_parser() -> argparse.ArgumentParser:
         sub = _add_command(commands, name, command)
         if command.trainer:
             sub.add_argument("--dry-run", action="store_true", help="print the layout, steps and memory, and stop")
+            about = "run a job for each combination of KEY=a,b values, each in a folder under --out"
+            sub.add_argument("--multirun", "-m", action="store_true", help=about)
     _add_inspect(commands)
     about = "convert a model between Hugging Face's form, a .nemo archive and a Megatron checkpoint"
     convert = commands.add_parser("convert", help=about, description=about, allow_abbrev=False)
@@ -66,7 +75,7 @@ def build_parser() -> argparse.ArgumentParser:
     convert.add_argument("--score-bias", choices=("keep", "drop"), help="of a reward head; Transformers ignores it")
     about = "draw runs' curves, times and samples on one page, with the settings in which they differ"
     report = commands.add_parser("report", help=about, description=about, allow_abbrev=False)
-    report.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder; the run need not have finished")
+    report.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, finished or not, or a sweep's")
     report.add_argument("--output", default="report.html", metavar="FILE", help="the page; by default, ./report.html")
     demo = commands.add_parser("demo", help="run SFT, reward training and PPO on built-in data")
     demo.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", metavar="NAME_OR_DIR")
@@ -94,13 +103,25 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     before, arguments = (arguments[:1], arguments[1:]) if arguments[:1] == ["inspect"] else ([], arguments)
     marked = [*before, *arguments[:1]]
     for previous, argument in pairwise(arguments):
-        is_value = previous.startswith("--") and "=" not in previous and previous not in ("--dry-run", "--json")
+        is_value = previous.startswith("-") and "=" not in previous and previous not in _SWITCHES
         is_override = arguments[0] in COMMANDS and not is_value and not argument.startswith("-")
         marked.append(f"--override={argument}" if is_override else argument)
     parser = build_parser()
     options, unknown = parser.parse_known_args(marked)
     if unknown:
         typed = " ".join([*before, options.command])
-        advice = f"See `nemo-aligner {typed} --help`; other settings are written KEY=VALUE"
-        parser.exit(2, f"error: {typed} does not take {unknown[0]}. {advice}\n")
+        advice = _trl_advice(options.command, unknown[0]) or (
+            f"See `nemo-aligner {typed} --help`; other settings are written KEY=VALUE"
+        )
+        parser.exit(2, f"error: {typed} does not take {unknown[0].partition('=')[0]}. {advice}\n")
     return options
+
+
+def _trl_advice(command: str, flag: str) -> str | None:
+    """Our key for a flag of TRL's. Only such a flag pays for importing the command."""
+    name = flag.lstrip("-").partition("=")[0].replace("-", "_")
+    if name not in TRL_NAMES or command not in COMMANDS:
+        return None
+    from nemo_aligner.config.settings import advice_for_trl
+
+    return f"{advice_for_trl(name, COMMANDS[command].schema())} Keys are written KEY=VALUE, without dashes"

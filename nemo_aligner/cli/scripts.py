@@ -6,8 +6,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from nemo_aligner.cli.main import exit_status, main
-from nemo_aligner.config.load import config_file, read_config
-from nemo_aligner.config.overrides import Override, parse_override
+from nemo_aligner.cli.parser import add_recipe_flags
+from nemo_aligner.config.compose import Recipe, compose
+from nemo_aligner.config.files import config_file
+from nemo_aligner.config.overrides import Override
 from nemo_aligner.console import is_first_process, speak
 from nemo_aligner.errors import InputError
 
@@ -21,8 +23,8 @@ def run_command(command: str, script: str, config: str, *presets: str) -> int:
     recipe: list[str] = []
 
     def find() -> None:
-        if path := _recipe(typed, script, config):
-            recipe.extend([f"--config-path={path.parent}", f"--config-name={path.name}"])
+        flags = zip(("name", "path", "dir"), _recipe(typed, script, config), strict=True)
+        recipe.extend(f"--config-{flag}={value}" for flag, value in flags if value)
 
     return exit_status(find) or main([*command.split(), *recipe, *presets, *rest])
 
@@ -32,12 +34,7 @@ def run_with_overrides(work: Callable[[Sequence[Override]], None], script: str, 
     parser = argparse.ArgumentParser(description=about, parents=[_config_flags()], allow_abbrev=False)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     typed = parser.parse_intermixed_args()
-
-    def run() -> None:
-        path = _recipe(typed, script, config)
-        work([*(read_config(path) if path else ()), *map(parse_override, typed.overrides)])
-
-    return run_function(run)
+    return run_function(lambda: work(compose(_recipe(typed, script, config), typed.overrides)))
 
 
 def run_function(work: Callable[[], None]) -> int:
@@ -47,20 +44,22 @@ def run_function(work: Callable[[], None]) -> int:
 
 def _config_flags() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=Path(sys.argv[0]).name, add_help=False, allow_abbrev=False)
-    parser.add_argument("--config-path", "-cp", metavar="DIR")
-    parser.add_argument("--config-name", "-cn", metavar="NAME")
+    add_recipe_flags(parser)
     return parser
 
 
-def _recipe(typed: argparse.Namespace, script: str, config: str) -> Path | None:
-    """Find the script's config file. A relative folder is tried beside the script, then in the working directory."""
+def _recipe(typed: argparse.Namespace, script: str, config: str) -> Recipe:
+    """Find the script's config. A relative --config-path is tried beside the script, then in the working directory."""
     home, own = Path(script).resolve().parent, Path(config)
-    file = config_file(typed.config_name or own.name)
-    if typed.config_path is None and typed.config_name is None:
-        # the script may have been copied without its config
-        return path if (path := home / own.parent / file).is_file() else None
-    folder = Path(typed.config_path or ".").expanduser()
-    places = dict.fromkeys([home / (folder if typed.config_path else own.parent) / file, Path.cwd() / folder / file])
-    if found := next((path for path in places if path.is_file()), None):
-        return found
-    raise InputError(f"there is no config {' or '.join(map(str, places))}; check --config-path and --config-name")
+    file, path = config_file(typed.config_name or own.name), Path(typed.config_path or ".").expanduser()
+    is_typed = typed.config_path or typed.config_name
+    folders = [home / (path if typed.config_path else own.parent), *([Path.cwd() / path] if is_typed else [])]
+    for folder in folders:
+        if (folder / file).is_file():
+            return Recipe(file, str(folder), typed.config_dir)
+    if not is_typed:  # the script may have been copied without its config
+        return Recipe(extra=typed.config_dir)
+    if typed.config_dir:
+        return Recipe(file, str(next(filter(Path.is_dir, folders), path)), typed.config_dir)
+    places = dict.fromkeys(str(folder / file) for folder in folders)
+    raise InputError(f"there is no config {' or '.join(places)}; check --config-path and --config-name")

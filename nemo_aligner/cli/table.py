@@ -29,6 +29,10 @@ class Command(NamedTuple):
         module, _, name = f"nemo_aligner.{self.trainer or self.tool}".rpartition(".")
         return getattr(importlib.import_module(module), name)
 
+    def schema(self) -> Any:
+        """Import the class of its settings."""
+        return (self.load() if self.tool else self.load().algorithm).schema
+
     def key_of(self, flag: str) -> str:
         return dict(self.own_keys).get(flag, FLAGS[flag].key)
 

@@ -7,18 +7,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import yaml
 from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from nemo_aligner.config import legacy
+from nemo_aligner.config.compose import Recipe, compose
+from nemo_aligner.config.files import BASE_CONFIGS, config_file
 from nemo_aligner.config.overrides import Override
 from nemo_aligner.config.settings import CommandSettings, Settings, fields, leaves, unknown_key, unused_keys, validate
 from nemo_aligner.console import log
 from nemo_aligner.errors import InputError
 from nemo_aligner.redaction import HIDDEN
-
-BASE_CONFIGS = Path(__file__).parent.parent / "conf"
 
 
 def _multiply(a: Any, b: Any) -> float:
@@ -34,34 +33,8 @@ C = TypeVar("C", bound=CommandSettings)
 
 
 def read_config(path: Path) -> list[Override]:
-    """Read a YAML file as a list of overrides. Its `defaults` list may name files beside it, or base configs."""
-    try:
-        tree = OmegaConf.to_container(OmegaConf.load(path))
-    except (OSError, UnicodeError, yaml.YAMLError, OmegaConfBaseException) as error:
-        raise InputError(f"cannot read the config {path}: {error}") from None
-    if not isinstance(tree, dict):
-        raise InputError(f"the config {path} must be a mapping of keys to values")
-    names = [name for name in tree.pop("defaults", []) if name != "_self_" and not _is_unset_group(name)]
-    parents = [find_config(str(name), path.parent, but=path) for name in names]
-    inherited = [override for parent in parents for override in read_config(parent)]
-    return inherited + [Override(str(key), value) for key, value in tree.items()]
-
-
-def _is_unset_group(entry: Any) -> bool:
-    """Whether a `defaults` entry names a config group without choosing from it, as in NeMo-Aligner's files."""
-    return isinstance(entry, dict) and not any(entry.values())
-
-
-def config_file(name: str) -> str:
-    return name if name.endswith((".yaml", ".yml")) else f"{name}.yaml"
-
-
-def find_config(name: str, folder: Path, but: Path | None = None) -> Path:
-    file = config_file(name)
-    for candidate in (folder / file, BASE_CONFIGS / file):
-        if folder.is_dir() and candidate.is_file() and candidate != but:
-            return candidate
-    raise InputError(f"there is no config {folder / file}; check --config-path and --config-name")
+    """Read a YAML file, after those that its `defaults` list names, as a list of overrides."""
+    return compose(Recipe(path.name, str(path.parent)), [])
 
 
 def load_settings(schema: type[C], overrides: Sequence[Override], quiet: bool = False) -> C:
@@ -113,9 +86,11 @@ class _Layers:
         """The keys that overrides have set, under both the alias and our name."""
         self.set_as: dict[str, str] = {}
         """Our key -> the name under which it was last set."""
-        values = [Override(key, value) for key, value in schema.base_values().items()]
-        for override in read_config(find_config(schema.base_config, BASE_CONFIGS)) if schema.base_config else values:
-            self._apply(override)
+        base: Any = schema.base_values()
+        if schema.base_config:
+            base = OmegaConf.to_container(OmegaConf.load(BASE_CONFIGS / config_file(schema.base_config)))
+        for key, value in base.items():
+            self._apply(Override(key, value))
         self.defaults, self.set_as = dict(leaves(self.tree)), {}
         self.given.clear()
         for override in overrides:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from nemo_aligner.config.trl_names import TRL_NAMES
 from nemo_aligner.errors import InputError
 
 Proportion = Annotated[float, Field(ge=0, le=1)]
@@ -74,26 +75,28 @@ def unused_keys(settings: Settings, prefix: str = "") -> Iterator[str]:
             yield from unused_keys(value, f"{prefix}{name}.")
 
 
-# Other frameworks' names for our keys, for "did you mean" suggestions that spelling alone would not find.
-_SYNONYMS = {
-    "learning_rate": "optim.lr",
-    "batch_size": "global_batch_size",
-    "max_new_tokens": "length_params.max_length",
-    "beta": "kl_penalty",
-    "num_generations": "num_rollouts_per_prompt",
-    "num_train_epochs": "max_epochs",
-}
+def advice_for_trl(name: str, schema: type[Settings]) -> str:
+    """What to write for one of `TRL_NAMES`, in the command that has this schema."""
+    hint, known = TRL_NAMES[name], dict(fields(schema))
+    options = hint.keys.replace("<a>", getattr(schema, "section", "inference")).split()
+    # An entry of a mapping, such as `data_prefix.train`, is not a field.
+    ours = [x for x in options if {x.partition("=")[0], x.removesuffix(".train")} & known.keys()]
+    if options and not ours:
+        return "That is TRL's name for a setting that this command does not have."
+    return " ".join(["That is TRL's name.", *(f"Did you mean '{key}'?" for key in ours[:1]), hint.note]).strip()
 
 
 def unknown_key(key: str, schema: type[Settings]) -> InputError:
-    meant = _SYNONYMS.get(key.rpartition(".")[2], key)
+    known, (section, _, name) = dict(fields(schema)), key.rpartition(".")
+    # Under a section, a name that we use too is more likely one of our keys in the wrong place.
+    if name in TRL_NAMES and not (section and any(each.endswith(f".{name}") for each in known)):
+        return InputError(f"unknown key '{key}'. {advice_for_trl(name, schema)}")
 
-    def likeness(known: str) -> float:
-        whole = difflib.SequenceMatcher(None, meant, known).ratio()
-        return whole + difflib.SequenceMatcher(None, meant.rpartition(".")[2], known.rpartition(".")[2]).ratio()
+    def likeness(ours: str) -> float:
+        whole = difflib.SequenceMatcher(None, key, ours).ratio()
+        return whole + difflib.SequenceMatcher(None, name, ours.rpartition(".")[2]).ratio()
 
-    nearest = max((known for known, _ in fields(schema)), key=likeness)
-    return InputError(f"unknown key '{key}'. Did you mean '{nearest}'?")
+    return InputError(f"unknown key '{key}'. Did you mean '{max(known, key=likeness)}'?")
 
 
 def validate(schema: type[S], tree: Mapping[str, Any]) -> S:

@@ -1,0 +1,4 @@
+# @package model.peft
+peft_scheme: lora
+lora_tuning:
+  adapter_dim: 8
