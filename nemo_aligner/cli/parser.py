@@ -11,7 +11,7 @@ from nemo_aligner.cli.common_keys import describe_keys
 from nemo_aligner.cli.table import COMMANDS, FLAGS, Command
 from nemo_aligner.config.trl_names import TRL_NAMES
 
-_SWITCHES = ("--dry-run", "--multirun", "-m", *(name for name, flag in FLAGS.items() if not flag.metavar))
+_SWITCHES = ("--dry-run", "--multirun", *(name for name, flag in FLAGS.items() if not flag.metavar))
 """The flags that take no value."""
 
 
@@ -103,7 +103,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     before, arguments = (arguments[:1], arguments[1:]) if arguments[:1] == ["inspect"] else ([], arguments)
     marked = [*before, *arguments[:1]]
     for previous, argument in pairwise(arguments):
-        is_value = previous.startswith("-") and "=" not in previous and previous not in _SWITCHES
+        is_value = previous.startswith(("--", "-c")) and "=" not in previous and previous not in _SWITCHES
         is_override = arguments[0] in COMMANDS and not is_value and not argument.startswith("-")
         marked.append(f"--override={argument}" if is_override else argument)
     parser = build_parser()

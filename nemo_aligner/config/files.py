@@ -1,12 +1,13 @@
 """Reads YAML config files, for Hydra and for the commands' base configs."""
 
 from pathlib import Path
+from typing import Any, cast
 
 import yaml
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra.plugins.config_source import ConfigResult
-from omegaconf import DictConfig, ListConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from nemo_aligner.errors import InputError
@@ -42,8 +43,7 @@ class ConfigFolder(FileConfigSource):
         if not isinstance(result.config, DictConfig):
             raise InputError(f"the config {Path(self.path, file)} must be a mapping of keys to values")
         # A user's `gpt_sft.yaml` may list `gpt_sft`, meaning the base config, which applies anyway.
-        if isinstance(defaults := result.config.get("defaults"), ListConfig):
-            for own_name in {file, file.removesuffix(".yaml")}:
-                if own_name in defaults:
-                    defaults.remove(own_name)
+        if OmegaConf.is_list(defaults := result.config.get("defaults")):
+            entries = cast(list[Any], OmegaConf.to_container(defaults))
+            result.config.defaults = [each for each in entries if config_file(str(each)) != file]
         return result

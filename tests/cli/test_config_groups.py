@@ -35,6 +35,8 @@ hydra: {job: {name: "${now:%H}"}}
     "conf/experiment/big": "# @package _global_\ndefaults: [override /size: large]\nmodel: {seed: 9}",
     "conf/grid": "defaults: [config, _self_]\n"
     "hydra: {sweeper: {params: {model.seed: 'range(2)', size: 'small,large'}}}",
+    "conf/tied": "defaults:\n- config\n- tuned/${size}\n- _self_",
+    "conf/tuned/large": "# @package model\nencoder_seq_length: 99",
     "conf/open": "defaults:\n- size: ???\n- _self_\npretrained_checkpoint: {restore_from_path: m}",
     "more/size/huge": "# @package _global_\nmodel: {global_batch_size: 512}\ntrainer: {max_steps: 8}",
     "more/mine": "defaults: [config, _self_]\nmodel: {seed: 5}",
@@ -91,6 +93,7 @@ def assert_same(settings, expected):
         "model/optim=sgd size=large model.optim.lr=0.25",
         "model.seed=7 +experiment=big ~model/optim",
         "+lora=[r8,scaled] +schedule@model.optim.sched=long",
+        "-cn tied size=large",
         "-cd more -cn mine size=huge",
     ],
 )
