@@ -1,6 +1,7 @@
 """What helps a user find a key: the list in `--help`, and the errors for TRL's names."""
 
 import dataclasses
+import inspect
 import re
 from functools import reduce
 
@@ -87,14 +88,16 @@ def test_every_hint_is_a_key_that_its_command_takes():
 @pytest.mark.filterwarnings("ignore:You are importing from")
 def test_the_names_are_trls_and_a_trainers_own_have_keys_in_its_command():
     import trl
-    from transformers import GenerationConfig
+    from transformers import EarlyStoppingCallback, GenerationConfig
     from trl.experimental.async_grpo import AsyncGRPOConfig
 
     def names(config):
         return {field.name for field in dataclasses.fields(config)}
 
     configs = [getattr(trl, name) for name in (*TRL_CONFIGS, "ModelConfig", "ScriptArguments")]
-    assert TRL_NAMES.keys() <= set(GenerationConfig().to_dict()).union(*map(names, [*configs, AsyncGRPOConfig]))
+    others = {*GenerationConfig().to_dict(), *inspect.signature(EarlyStoppingCallback).parameters}
+    others.add("warmup_ratio")  # Transformers 5 removed it, but scripts still have it
+    assert TRL_NAMES.keys() <= others.union(*map(names, [*configs, AsyncGRPOConfig]))
     for config, command in TRL_CONFIGS.items():
         own = names(getattr(trl, config)) & {"beta", "learning_rate", "num_generations", "max_completion_length"}
         assert all(suggested(name, command) for name in own)
