@@ -15,6 +15,7 @@ from pathlib import Path
 from torch import Tensor
 
 from nemo_aligner.console import log
+from nemo_aligner.disk import checksums
 from nemo_aligner.disk.atomic import discard, drafting, explaining_failure, publish, remove_drafts
 from nemo_aligner.engine.base import Engine
 from nemo_aligner.errors import InputError
@@ -24,7 +25,6 @@ from nemo_aligner.models.files import open_weights
 from nemo_aligner.parallel.group import Group
 from nemo_aligner.parallel.launch.process import side_group
 from nemo_aligner.parallel.pieces import Piece
-from nemo_aligner.runs import checksums
 from nemo_aligner.runs.names import CHECKPOINTS
 from nemo_aligner.runs.settings import ExperimentSettings, Monitor
 from nemo_aligner.runs.state import DamagedState, RunState, dump_state, read_state
@@ -69,7 +69,7 @@ def find_damage(checkpoint: Path, ranks: Group) -> str | None:
     """Describe what is wrong with a checkpoint, or return None. Collective: the ranks share the reading."""
     try:
         read_state(checkpoint)
-        own = checksums.find_damage(checkpoint, ranks)
+        own = checksums.find_damage(checkpoint, ranks.rank, ranks.size)
     except DamagedState as error:
         own = str(error)
     own = own or (find_unreadable(checkpoint) if ranks.is_first else None)

@@ -23,7 +23,8 @@ from nemo_aligner import AlignerError, InputError
 from nemo_aligner.algorithms.offline.sft import SFT
 from nemo_aligner.cli.main import main
 from nemo_aligner.data.encode.encoder import Encoder
-from nemo_aligner.runs import checkpoints, checksums
+from nemo_aligner.disk import checksums
+from nemo_aligner.runs import checkpoints
 from tests.helpers import forked, jobs, runs, tiny
 
 # Kills the whole job with SIGKILL, at the moment that KILL_AT names. Otherwise it is the command line.

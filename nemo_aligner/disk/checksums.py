@@ -5,8 +5,6 @@ import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from nemo_aligner.parallel.group import Group
-
 FILE = "checksums.json"
 Checksums = dict[str, dict[str, int]]
 
@@ -38,13 +36,11 @@ def unlisted_files(folder: Path) -> list[Path]:
     return [path for path in folder.glob("*") if path.name not in listed]
 
 
-def find_damage(folder: Path, ranks: Group) -> str | None:
+def find_damage(folder: Path, rank: int = 0, ranks: int = 1) -> str | None:
     """Check this rank's share of the files. Returns a description of the first damaged one, or None."""
     try:
         saved = sorted(json.loads((folder / FILE).read_bytes()).items())
-        return next(
-            filter(None, (_damage(folder / name, entry) for name, entry in saved[ranks.rank :: ranks.size])), None
-        )
+        return next(filter(None, (_damage(folder / name, entry) for name, entry in saved[rank::ranks])), None)
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return f"{FILE} is missing or cannot be read"
 
