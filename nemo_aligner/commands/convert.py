@@ -8,7 +8,7 @@ import torch
 from nemo_aligner.console import log
 from nemo_aligner.disk.atomic import has_content
 from nemo_aligner.errors import InputError
-from nemo_aligner.models.files import ModelFiles
+from nemo_aligner.models.opening import open_files
 from nemo_aligner.models.source import ModelSource
 from nemo_aligner.runs.write_model import Form, write_model
 
@@ -26,7 +26,7 @@ def convert(
         raise InputError(f"an archive's name must end in .nemo, as in {target}.nemo")
     if path.exists() if form == "nemo" else has_content(path):
         raise InputError(f"{target} exists already; remove it, or give another target")
-    model = _with_chosen_bias(ModelSource.open(ModelFiles(source)), form, score_bias)
+    model = _with_chosen_bias(ModelSource.open(open_files(source)), form, score_bias)
     write_model(model, path, form, getattr(torch, dtype) if dtype else None)
     return path
 

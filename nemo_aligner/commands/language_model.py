@@ -16,8 +16,8 @@ from nemo_aligner.engine.create import compute_dtype, create_engine
 from nemo_aligner.engine.settings import ImplementationSettings
 from nemo_aligner.models.added_tokens import add_tokens
 from nemo_aligner.models.chat_template import tokenizer_with_template
-from nemo_aligner.models.files import ModelFiles
 from nemo_aligner.models.lora.adapters import with_saved_adapter
+from nemo_aligner.models.opening import open_files
 from nemo_aligner.models.source import ModelSource
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.training.settings import LaunchSettings, StartModel, default_chat_tokens, report_length_cap
@@ -50,7 +50,7 @@ class LanguageModel:
         quantization: Literal["nf4"] | None = None,
     ) -> None:
         self.settings, self.world, model = settings, world, settings.model
-        files = ModelFiles(name or settings.pretrained_checkpoint.required())
+        files = open_files(name or settings.pretrained_checkpoint.required())
         source = ModelSource.language_model(files, model.implementation, model.encoder_seq_length).with_quantization(
             quantization
         )

@@ -21,8 +21,8 @@ from nemo_aligner.data.records import NemoChat, Record, Row
 from nemo_aligner.engine.checks import check_layout
 from nemo_aligner.engine.create import compute_dtype
 from nemo_aligner.errors import InputError
-from nemo_aligner.models.files import ModelFiles
 from nemo_aligner.models.info import CARD_KEY
+from nemo_aligner.models.opening import open_files
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.remote.endpoint import Endpoint
 from nemo_aligner.remote.settings import ClientSettings
@@ -54,7 +54,7 @@ class AttributeModel:
             untrained = self._reward.info.get("untrained_attributes", ())
             attributes = self._reward.attributes([_as_response(Row({}, name), "a")]).shape[1]
         else:
-            if CARD_KEY not in (files := ModelFiles(name)).raw_config:
+            if CARD_KEY not in (files := open_files(name)).raw_config:
                 raise wrong
             self._reward = ModelReward(files)
             check_layout(settings.model, self._reward.source, world.group.size)

@@ -20,8 +20,15 @@ from nemo_aligner.models.portable import portable_config
 from nemo_aligner.models.small_files import CONFIG, GENERATION_CONFIG, SMALL_FILE, Files, get_json, read_files, set_json
 
 
+class IsAnAdapter(InputError):
+    """The folder holds a PEFT adapter, and no whole model."""
+
+
 class ModelFiles(HubFolder):
-    """A Hugging Face model's files. For a `.nemo` archive or Megatron checkpoint, this creates `CheckpointFiles`."""
+    """A Hugging Face model's files. For a `.nemo` archive or Megatron checkpoint, this creates `CheckpointFiles`.
+
+    For a name that a user gave, call `open_files`, which also takes adapters, checkpoints and runs.
+    """
 
     megatron_weights: MegatronWeights | None = None
     """The reader of a NeMo or Megatron checkpoint's weights. If it is set, Transformers cannot load `folder`."""
@@ -30,7 +37,7 @@ class ModelFiles(HubFolder):
     tensor_names: frozenset[str] = frozenset()
     """The tensor names in the Hugging Face weight files. Empty until `weight_files` is called."""
 
-    def __new__(cls, name: str) -> "ModelFiles":
+    def __new__(cls, name: str, *_: Any) -> "ModelFiles":
         return super().__new__(CheckpointFiles if is_checkpoint(name) else cls)
 
     def __getnewargs__(self) -> tuple[str]:
@@ -40,14 +47,18 @@ class ModelFiles(HubFolder):
         super().__init__(name, "model")
         self.tokenizer_location, self.small_files = self.location, read_files(self.folder)
         self.raw_config = self.read_json("config.json")
+        if (self.folder / "adapter_config.json").exists() and not self._is_whole():
+            raise IsAnAdapter(f"{name} is an adapter, and not a whole model")
         if not self.raw_config:
             raise InputError(f"{name} has no config.json, so it is not a Hugging Face model{self._hint()}")
 
+    def _is_whole(self) -> bool:
+        try:
+            return bool(self.raw_config and HubFolder.weight_files(self))
+        except InputError:
+            return False
+
     def _hint(self) -> str:
-        if (self.folder / "adapter_config.json").exists():
-            return ". To train this adapter, give its base as --model and see model.peft.restore_from_path"
-        if (self.folder / "state.json").exists():
-            return ". To export this checkpoint, see 'Stopping and resuming' in docs/start/runs.md"
         if archive := min(self.folder.glob("*.nemo"), default=None):
             return f". Did you mean {archive}?"
         return f". Did you mean {self.folder / 'model'}?" if (self.folder / "model" / "config.json").exists() else ""

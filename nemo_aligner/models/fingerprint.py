@@ -59,7 +59,8 @@ def unchanged_reader(source: ModelSource) -> Callable[[str], Tensor | None]:
 
 
 def _as_stored(source: ModelSource) -> ModelSource:
-    return ModelSource(source.files, source.family, source.stored_spec, source.stored_spec)
+    spec = source.stored_spec
+    return ModelSource(source.files, source.family, spec, spec, stored_reader=source.stored_reader)
 
 
 def has_fingerprint(source: ModelSource, saved: str) -> bool:

@@ -1,5 +1,6 @@
 """A pretrained model before it is loaded: its files and architecture, and a reader for any part of its weights."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
@@ -23,6 +24,16 @@ from nemo_aligner.seeds import derive_seed
 ROWS_AT_A_TIME = 4096
 """How many rows of an embedding are converted to a higher precision at once."""
 
+PartReader = Callable[[Part], Tensor]
+
+
+class DerivedFiles(ModelFiles, ABC):
+    """A model whose weights are computed from other files, as an adapter's are."""
+
+    @abstractmethod
+    def source(self, implementation: Implementation, longest: int | None) -> "ModelSource":
+        """Open the model. The result has a `stored_reader`."""
+
 
 @dataclass(frozen=True)
 class ModelSource:
@@ -39,12 +50,16 @@ class ModelSource:
     """The ids of `model.data.added_tokens`, whether or not the tokenizer had them before."""
     new_rows: range = range(0)
     """The ids that the model's own tokenizer lacks. Their rows start as the mean of the rows before them."""
+    stored_reader: Callable[[], PartReader] | None = None
+    """For `DerivedFiles`, what stands in for the weight files."""
 
     @classmethod
     def open(
         cls, files: ModelFiles, implementation: Implementation = "auto", longest: int | None = None
     ) -> "ModelSource":
         """`longest` is the most tokens that any sequence will have, if that is known."""
+        if isinstance(files, DerivedFiles):
+            return files.source(implementation, longest)
         if implementation != "transformers":
             try:
                 family, spec = read_spec(files.name, files.raw_config, files.config)
@@ -115,9 +130,9 @@ class ModelSource:
         read, shapes = self.part_reader(), self.spec.shapes()
         return lambda name: read(Part.of(name, shapes[name]))
 
-    def part_reader(self) -> Callable[[Part], Tensor]:
+    def part_reader(self) -> PartReader:
         """A function that reads a part of a tensor. The files stay mapped while it lives."""
-        pretrained = self.files.megatron_weights or self._transformers_weights()
+        pretrained = self.files.megatron_weights or (self.stored_reader or self._transformers_weights)()
         grown = {f"{table}.weight" for table in self.spec.tables() if self.new_rows}
         read_grown = self._with_new_rows(pretrained)
 
@@ -133,7 +148,7 @@ class ModelSource:
 
         return read
 
-    def _with_new_rows(self, pretrained: Callable[[Part], Tensor]) -> Callable[[Part], Tensor]:
+    def _with_new_rows(self, pretrained: PartReader) -> PartReader:
         """Reads a part of the embedding or the head. Any rank that has a new row reads the whole table for its mean."""
         shape, new = self.stored_spec.shapes()["embed.weight"], self.new_rows
 
@@ -153,7 +168,7 @@ class ModelSource:
 
         return read
 
-    def _transformers_weights(self) -> Callable[[Part], Tensor]:
+    def _transformers_weights(self) -> PartReader:
         stored = {name: tensor for path in self.files.weight_files() for name, tensor in open_weights(path).items()}
         if "score.bias" in stored and not self.files.raw_config.get(BIAS_KEY):
             raise InputError(

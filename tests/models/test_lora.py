@@ -224,7 +224,6 @@ def test_what_cannot_be_adapted_is_refused(llama, gpt2, teacher, tmp_path):
         (llama, starting_from(tmp_path / "head"), r"norm\.weight, which has no place"),
         (teacher, starting_from(tmp_path / "plain"), r"layers\.3.*give its base|layers\.3.*Give its base"),
         (llama, starting_from(gpt2), "not a PEFT adapter"),
-        (tmp_path / "plain", {}, "To train this adapter"),
         (llama, LORA | {f"{TUNING}.layer_selection": [6]}, "names layer 6, but the model has 5"),
         (llama, LORA | {f"{TUNING}.target_modules": ["router"]}, "matches nothing"),
     ]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nemo_aligner.commands.evaluation.figures import Evaluation
-from nemo_aligner.commands.evaluation.finished_run import MODEL_KEY, FinishedRun
+from nemo_aligner.commands.evaluation.finished_run import MODEL_KEY, FinishedRun, Start, start_of
 from nemo_aligner.commands.evaluation.language import LanguageComparison
 from nemo_aligner.commands.evaluation.ranking import RankingComparison
 from nemo_aligner.commands.evaluation.rows import HeldOut
@@ -20,7 +20,7 @@ from nemo_aligner.console import is_first_process, log, speak
 from nemo_aligner.data.read.python_rows import Data, PathLike, files_or_rows
 from nemo_aligner.data.splits import Rows
 from nemo_aligner.errors import InputError
-from nemo_aligner.models.files import ModelFiles
+from nemo_aligner.models.opening import open_files
 from nemo_aligner.parallel.launch.job import launch, world_size
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.rewards.function import RewardFunction, RewardSource
@@ -71,14 +71,14 @@ class _Job:
         rows = HeldOut.read(settings.model.data, self.rows, settings.eval.max_rows, ranks, texts_are_prompts)
         inputs = [*map(str, files_named_in(settings)), *rows.files]
         output = checked_output(settings.output_path, inputs) if settings.output_path else None
-        base, adapter = world.group.first_does(lambda: self._base(ranks))
-        result = Evaluation(model, base, rows.name, base_adapter=adapter)
+        base = world.group.first_does(lambda: self._base(ranks))
+        result = Evaluation(model, base.name if base else None, rows.name, base_adapter=base.adapter if base else None)
         if ranks and has_reward:
             raise InputError(f"{model} is a reward model, so it has no responses for --reward to score")
         comparison = (
             RankingComparison(settings, world, rows, result)
             if ranks
-            else LanguageComparison(settings, world, rows, result, self.rewards, self.tools)
+            else LanguageComparison(settings, world, base, rows, result, self.rewards, self.tools)
         )
         if self.run and world.group.is_first:
             self._review_run(self.run, rows, result)
@@ -88,15 +88,13 @@ class _Job:
                 log.info("wrote %d rows to %s", append_lines(draft, result.rows), output)
         return result
 
-    def _base(self, ranks: bool) -> tuple[str | None, str | None]:
-        """The model to compare with, and any adapter on it."""
+    def _base(self, ranks: bool) -> Start | None:
         base, adapter = self.settings.eval.base_model, self.settings.eval.base_adapter
-        if base is not None or self.run is None:
-            return (run.model if (run := FinishedRun.of(base)) else base, adapter) if base else (None, None)
-        start = self.run.start_model()
-        if _ranks(start) != ranks:  # a reward model cannot be compared with the language model it started from
-            return None, None
-        return start, adapter or self.run.start_adapter()
+        if base is not None:
+            return Start(run.model if (run := FinishedRun.of(base)) else base, adapter) if base else None
+        start = start_of(self.settings.pretrained_checkpoint.required(), adapter)
+        # A reward model cannot be compared with the language model that it started from.
+        return start if start and _ranks(start.name) == ranks else None
 
     def _review_run(self, run: FinishedRun, rows: HeldOut, result: Evaluation) -> None:
         if run.keys.get("reward.source") and not (self.rewards or self.settings.reward.source):
@@ -113,7 +111,7 @@ class _Job:
 
 
 def _ranks(model: str) -> bool:
-    classes = ModelFiles(model).raw_config.get("architectures") or ()
+    classes = open_files(model).raw_config.get("architectures") or ()
     return any(name.endswith("ForSequenceClassification") for name in classes)
 
 

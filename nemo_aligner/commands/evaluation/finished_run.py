@@ -1,21 +1,22 @@
 """Reads the run that produced a model, to find its base and the settings to evaluate it with."""
 
-import glob
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from nemo_aligner.config.overrides import Override, literal
 from nemo_aligner.config.settings import leaves
 from nemo_aligner.data.settings import DataSettings
 from nemo_aligner.errors import InputError
-from nemo_aligner.models.files import ModelFiles
 from nemo_aligner.models.fingerprint import adapter_fingerprint, has_fingerprint
+from nemo_aligner.models.opening import open_files
 from nemo_aligner.models.source import ModelSource
+from nemo_aligner.models.trained.checkpoint import STATE, located
+from nemo_aligner.models.trained.files import TrainedFiles
 from nemo_aligner.runs.record import RunRecord, read_record, read_saved_settings
-from nemo_aligner.runs.state import START_ADAPTER
+from nemo_aligner.runs.state import START_ADAPTER, read_state
 
 MODEL_KEY = "pretrained_checkpoint.restore_from_path"
 _ADAPTER_KEY = "model.peft.restore_from_path"
@@ -25,7 +26,7 @@ _KEPT = ("model.encoder_seq_length", "model.seed", *(f"model.data.{name}" for na
 
 @dataclass(frozen=True)
 class FinishedRun:
-    """The folder of a run that has exported a model."""
+    """A run, up to its export or to one of its checkpoints."""
 
     folder: Path
     model: str
@@ -35,23 +36,27 @@ class FinishedRun:
 
     @classmethod
     def of(cls, model: str) -> "FinishedRun | None":
-        """The run that `model` names, or None. It may be the run's folder, or its `model/` or `adapter/`."""
+        """The run that `model` names, or None. It may be its folder, `model/`, `adapter/` or a checkpoint."""
         path = Path(model).expanduser().absolute()
+        if (path / STATE).exists() and not (path / "config.json").exists():
+            open_files(model)  # it says what is wrong with a bad checkpoint
+            state, folder = read_state(path), path.resolve().parent.parent
+            record = replace(read_record(folder) or RunRecord(""), exported=state)
+            return cls(folder, model, dict(leaves(state.settings)), record)
         folder = path.parent if path.name in ("model", "adapter") and not (path / "config.yaml").exists() else path
         record = read_record(folder) or RunRecord("")
         tree = read_saved_settings(folder) or (record.exported and record.exported.settings)
         if not tree or (folder / "config.json").exists():
             return None
-        if not (folder / "model").is_dir():
-            raise InputError(f"the run in {folder} has no model yet; repeat its command to finish it")
         exported = os.path.normpath(Path(model, "" if folder == path else "..", "model"))
+        exported = exported if (folder / "model").is_dir() else model
         return cls(folder, exported, dict(leaves(tree)), record)
 
     def start_model(self) -> str:
         """The current location of the model that the run started from."""
 
         def is_it(name: str) -> bool:
-            files, saved = ModelFiles(name), self._fingerprint("model")
+            files, saved = open_files(name), self._fingerprint("model")
             return not saved or has_fingerprint(ModelSource.open(files), saved)
 
         advice = "--base" + (", with eval.base_adapter" if self.keys.get(_ADAPTER_KEY) else "")
@@ -104,11 +109,25 @@ class FinishedRun:
         return [literal(key, value) for key, value in chosen.items()]
 
     def _located(self, name: str) -> str:
-        """Resolve a path that is relative to where the run was started, which is inferred from its saved `--out`."""
-        typed = self.keys.get("exp_manager.explicit_log_dir")
-        parts = Path(typed or f"{self.keys.get('exp_manager.exp_dir') or 'runs'}/{self.folder.name}").parts
-        if parts and self.folder.parts[-len(parts) :] != parts:
-            return name
-        there = Path(*self.folder.parts[: len(self.folder.parts) - len(parts)])
-        is_there = (there / name).exists() or any(glob.iglob(name, root_dir=there, recursive=True))
-        return str(there / name) if there != Path.cwd() and is_there else name
+        return located(name, self.folder, self.keys)
+
+
+class Start(NamedTuple):
+    """The model to compare with, as `LanguageModel` takes it."""
+
+    name: str
+    adapter: str | None = None
+    quantization: Literal["nf4"] | None = None
+    """After QLoRA, the trained model has the quantised base's weights. Their rounding is no effect of training."""
+
+
+def start_of(model: str, adapter: str | None = None) -> Start | None:
+    """What a run, its export, an adapter or a checkpoint started from. None for any other model.
+
+    `adapter` replaces the one that it started with.
+    """
+    if run := FinishedRun.of(model):
+        return Start(run.start_model(), adapter or run.start_adapter(), run.keys.get("model.quantization"))
+    if isinstance(files := open_files(model), TrainedFiles):
+        return Start(files.base.name, adapter, "nf4" if files.notes.quantized_from else None)
+    return None

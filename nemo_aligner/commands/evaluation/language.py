@@ -6,6 +6,7 @@ from contextlib import closing
 from dataclasses import asdict
 
 from nemo_aligner.commands.evaluation.figures import ROLES, SHARE, Evaluation, win
+from nemo_aligner.commands.evaluation.finished_run import Start
 from nemo_aligner.commands.evaluation.intervals import Observation
 from nemo_aligner.commands.evaluation.policies import Measured, Policies
 from nemo_aligner.commands.evaluation.rows import HeldOut, prompt_of
@@ -35,13 +36,14 @@ class LanguageComparison:
         self,
         settings: EvalSettings,
         world: World,
+        base: Start | None,
         rows: HeldOut,
         result: Evaluation,
         rewards: Sequence[str | RewardFunction],
         tools: GivenTools,
     ) -> None:
         self.settings, self.world, self.rows, self.result = settings, world, rows, result
-        self.policies = Policies(settings, world, result.base, result.base_adapter, rows, tools)
+        self.policies = Policies(settings, world, base, rows, tools)
         self.prompted = [rows.records[index] for index, _, _ in self.policies.requests]
         has_reward = rewards or settings.reward.source or self.policies.toolbox.environment.reward_name
         self.rewards = self._open_rewards(rewards) if has_reward else None

@@ -9,7 +9,7 @@ from typing import TypeVar
 from nemo_aligner.batch.chunks import chunks
 from nemo_aligner.batch.outputs import Needs
 from nemo_aligner.batch.sample import Sample
-from nemo_aligner.commands.evaluation.finished_run import FinishedRun
+from nemo_aligner.commands.evaluation.finished_run import Start
 from nemo_aligner.commands.evaluation.rows import Answered, HeldOut, report
 from nemo_aligner.commands.evaluation.settings import EvalSettings
 from nemo_aligner.commands.language_model import LanguageModel
@@ -51,31 +51,18 @@ class Policies:
     """The model and any base, with the encoded rows. The model's tokenizer and chat template serve both."""
 
     def __init__(
-        self,
-        settings: EvalSettings,
-        world: World,
-        base: str | None,
-        adapter: str | None,
-        rows: HeldOut,
-        tools: GivenTools,
+        self, settings: EvalSettings, world: World, base: Start | None, rows: HeldOut, tools: GivenTools
     ) -> None:
         self.settings, self.world, self.notes = settings, world, list[str]()
-        # After QLoRA, the trained model has the quantised base's weights. Their rounding is no effect of training.
-        run = FinishedRun.of(settings.pretrained_checkpoint.required())
-        is_start = run and settings.eval.base_model is None
-        quantization = run.keys.get("model.quantization") if run and is_start else None
-        self.models = [
-            LanguageModel(settings, world),
-            *([LanguageModel(settings, world, base, adapter, quantization)] if base else []),
-        ]
+        self.models = [LanguageModel(settings, world), *([LanguageModel(settings, world, *base)] if base else [])]
         own, other = self.models[0].encoder, self.models[-1].encoder
         self.encoder = Encoder(
             own.tokenizer, own.settings, [*own.stop_ids, *other.stop_ids], default_chat_tokens(settings)
         )
         if vocabulary_hash(self.encoder.tokenizer) != vocabulary_hash(other.tokenizer):
             raise InputError(
-                f"{base} has another vocabulary than --model, so their losses and token counts do not compare. Give a "
-                "--base with the same tokenizer, or evaluate each alone with --base ''"
+                f"{self.models[-1].source.files.name} has another vocabulary than --model, so their losses and token "
+                "counts do not compare. Give a --base with the same tokenizer, or evaluate each alone with --base ''"
             )
         templates_differ = self.encoder.tokenizer.chat_template != other.tokenizer.chat_template
         self.length = min(model.sequence_length for model in self.models)

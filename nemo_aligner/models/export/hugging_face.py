@@ -110,7 +110,11 @@ def name_files(folder: Path, files: Sequence[WeightFile]) -> None:
 def write_config(
     folder: Path, source: ModelSource, dtype: torch.dtype, stop_ids: Sequence[int], extra: Mapping[str, Any]
 ) -> None:
-    """Write the source's config.json and generation_config.json, updated to match the model. `extra` adds keys."""
+    write_files(folder, config_files(source, dtype, stop_ids, extra))
+
+
+def config_files(source: ModelSource, dtype: torch.dtype, stop_ids: Sequence[int], extra: Mapping[str, Any]) -> Files:
+    """The source's config.json and generation_config.json, updated to match the model. `extra` adds keys."""
     spec, config = source.spec, source.files.read_json(CONFIG)
     for key in ("custom_pipelines", "auto_map", "quantization_config"):  # code is not copied, and weights are plain
         config.pop(key, None)
@@ -127,7 +131,7 @@ def write_config(
     set_json(files, CONFIG, {**with_dtype(config, dtype), **extra})
     if not spec.scalars:
         _set_stop_ids(files, source, stop_ids)
-    write_files(folder, files)
+    return files
 
 
 def with_dtype(config: Mapping[str, Any], dtype: torch.dtype) -> dict[str, Any]:

@@ -11,10 +11,12 @@ from torch import Tensor
 
 from nemo_aligner.console import log
 from nemo_aligner.errors import InputError
+from nemo_aligner.kernels.nf4 import QuantizedMatrix
 from nemo_aligner.models.lora.peft import by_matrix, read_adapter
 from nemo_aligner.models.lora.settings import TARGETS, LoraSettings, PeftSettings
-from nemo_aligner.models.source import ModelSource
+from nemo_aligner.models.source import ModelSource, PartReader
 from nemo_aligner.models.spec import NOT_ADAPTED, Adapter, ModelSpec
+from nemo_aligner.parallel.pieces import Part
 from nemo_aligner.seeds import derive_seed
 
 # Values that do not signal a wish for LoRA: our defaults, and those in NeMo-Aligner's configs with `peft_scheme: none`.
@@ -33,6 +35,18 @@ def adapt(
         if section == "model" and settings.lora_tuning.model_dump() not in _AS_SHIPPED:
             log.warning("model.peft.peft_scheme is none, so all weights are trained and lora_tuning has no effect")
         return source.with_quantization(None)
+    source = with_adapters(source, settings, seed, section, unlearnt)
+    spec = source.spec
+    trained, total = (sum(map(math.prod, shapes.values())) for shapes in (spec.trained_shapes(), spec.shapes()))
+    rows = f", with the rows of {count} token(s)" if (count := len(set().union(*spec.trained_tokens.values()))) else ""
+    log.info("LoRA trains %s of the %s's %s parameters%s", f"{trained:,}", section, f"{total:,}", rows)
+    return source
+
+
+def with_adapters(
+    source: ModelSource, settings: PeftSettings, seed: int, section: str = "model", unlearnt: Collection[int] = ()
+) -> ModelSource:
+    """`adapt` for settings that ask for LoRA, without its message."""
     lora, key = settings.lora_tuning, f"{section}.peft.lora_tuning"
     if settings.restore_from_path:
         adapters, tensors, deltas = read_adapter(settings.restore_from_path, source, settings.allow_other_base)
@@ -48,12 +62,8 @@ def adapt(
     source = _with_token_rows(
         replace(source, spec=replace(source.spec, adapters=adapters), added=tensors), tokens, deltas
     )
-    spec = source.spec
-    if not set(source.new_rows).issubset(spec.trained_tokens.get("embed", ())):
+    if not set(source.new_rows).issubset(source.spec.trained_tokens.get("embed", ())):
         raise InputError(f"the rows of model.data.added_tokens would stay untrained; set {key}.train_new_tokens=true")
-    trained, total = (sum(map(math.prod, shapes.values())) for shapes in (spec.trained_shapes(), spec.shapes()))
-    rows = f", with the rows of {count} token(s)" if (count := len(set().union(*spec.trained_tokens.values()))) else ""
-    log.info("LoRA trains %s of the %s's %s parameters%s", f"{trained:,}", section, f"{total:,}", rows)
     return source
 
 
@@ -98,7 +108,7 @@ def _initial(method: str, shape: tuple[int, ...], seed: int) -> Tensor:
 def with_saved_adapter(source: ModelSource, name: str | None) -> ModelSource:
     """The model with the PEFT adapter `name` loaded, as it was at the start of a run that began from that adapter."""
     settings = PeftSettings(peft_scheme="lora", restore_from_path=name, allow_other_base=True)
-    return adapt(source, settings, seed=0) if name else source
+    return with_adapters(source, settings, seed=0) if name else source
 
 
 def describe_adapters(source: ModelSource) -> str:
@@ -137,3 +147,27 @@ def merged(
         if ids := spec.trained_tokens.get(module):
             tensor[list(ids)] += trained[f"{module}.deltas"]
         yield name, trained.get(name, tensor)
+
+
+def merged_reader(source: ModelSource, dtype: torch.dtype) -> PartReader:
+    """Reads parts of what `merged` would give for `source`. A quantised base is rounded from `dtype`, as it ran."""
+    spec, read, shapes = source.spec, source.part_reader(), source.spec.shapes()
+    quantized = spec.quantized()
+
+    def whole(name: str) -> Tensor:
+        return read(Part.of(name, shapes[name]))
+
+    def read_merged(part: Part) -> Tensor:
+        if part.name in quantized:
+            (matrix := QuantizedMatrix([part], dtype, torch.device("cpu"))).load(read)
+        values = (matrix.values() if part.name in quantized else read(part)).to(torch.float32, copy=True)
+        module, rows, columns = part.name.removesuffix(".weight"), part.slices[0], part.slices[-1]
+        if adapter := spec.adapters.get(module):
+            values.addmm_(whole(f"{module}.lora_b")[rows], whole(adapter.a)[:, columns], alpha=adapter.scale)
+        if module in spec.trained_tokens:
+            ids = torch.tensor(spec.trained_tokens[module]) - rows.start
+            here = (ids >= 0) & (ids < len(values))
+            values[ids[here]] += whole(f"{module}.deltas")[here, columns]
+        return values
+
+    return read_merged

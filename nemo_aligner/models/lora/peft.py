@@ -28,7 +28,7 @@ from nemo_aligner.models.spec import Adapter, is_scalar_head
 from nemo_aligner.parallel.pieces import Shape
 
 _PREFIX = "base_model.model."
-_BASE_FILE = "base_model.json"
+BASE_FILE = "base_model.json"
 _VARIANTS = (
     *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "layer_replication", "alora_invocation_tokens"),
     *("arrow_config", "kasa_config", "monteclora_config"),
@@ -77,9 +77,9 @@ def _wrapper_of(parameter: str, with_down: bool) -> str:
     return f"{module}.base_layer" if name.endswith("up_proj") and with_down else module
 
 
-def read_adapter(name: str, source: ModelSource, allow_other_base: bool) -> SavedAdapter:
-    folder = HubFolder(name, "adapter")
-    config = folder.read_json("adapter_config.json")
+def adapter_config(folder: HubFolder) -> dict[str, Any]:
+    """An adapter's config. Raises if it is of a kind that cannot be run here."""
+    name, config = folder.name, folder.read_json("adapter_config.json")
     if not config:
         hint = f". Did you mean {folder.folder / 'adapter'}?" if (folder.folder / "adapter").is_dir() else ""
         raise InputError(f"{name} has no adapter_config.json, so it is not a PEFT adapter{hint}")
@@ -94,9 +94,17 @@ def read_adapter(name: str, source: ModelSource, allow_other_base: bool) -> Save
             require(option, config.get(option) or None, [None])
     except InputError as error:
         raise InputError(f"the adapter {name}: {error}") from None
-    files = folder.weight_files(("adapter_model.safetensors", "adapter_model.bin"))
-    stored = {key.removeprefix(_PREFIX): value.float() for path in files for key, value in open_weights(path).items()}
+    return config
 
+
+def adapter_tensors(folder: HubFolder) -> dict[str, Tensor]:
+    files = folder.weight_files(("adapter_model.safetensors", "adapter_model.bin"))
+    return {key.removeprefix(_PREFIX): value for path in files for key, value in open_weights(path).items()}
+
+
+def read_adapter(name: str, source: ModelSource, allow_other_base: bool) -> SavedAdapter:
+    folder = HubFolder(name, "adapter")
+    config, stored = adapter_config(folder), {key: value.float() for key, value in adapter_tensors(folder).items()}
     tensors: dict[str, Tensor] = {}
     shapes, adapters, used = source.spec.shapes(), {}, set()
     for projection in source.spec.projections():
@@ -124,7 +132,7 @@ def read_adapter(name: str, source: ModelSource, allow_other_base: bool) -> Save
         )
     if not adapters:
         raise InputError(f"the adapter {name} holds no LoRA weights")
-    if (own_base := folder.read_json(_BASE_FILE).get("fingerprint")) and not has_fingerprint(source, own_base):
+    if (own_base := folder.read_json(BASE_FILE).get("fingerprint")) and not has_fingerprint(source, own_base):
         trained_on = config.get("base_model_name_or_path")
         problem = f"the adapter {name} was trained on {trained_on}, and {source.files.name} has other weights"
         if not allow_other_base:
@@ -161,8 +169,13 @@ def _find(stored: Mapping[str, Tensor], source: ModelSource, projection: str, sh
     return _Found(module, stack.name, owner, a, b.chunk(stack.slots)[stack.slot])
 
 
-def write_adapter(folder: Path, source: ModelSource, trained: Mapping[str, Tensor], dropout: float) -> None:
-    """Write a PEFT adapter. `trained` holds the adapters, any reward head, and trained token rows as `<table>.rows`."""
+def write_adapter(
+    folder: Path, source: ModelSource, trained: Mapping[str, Tensor], dropout: float, more: Mapping[str, Any] = {}
+) -> None:
+    """Write a PEFT adapter. `trained` holds the adapters, any reward head, and trained token rows as `<table>.rows`.
+
+    `more` is recorded beside the base's fingerprint.
+    """
     family, adapters = source.family, source.spec.adapters
     targets: dict[str, list[Factors]] = {}
     scales, parameters = {}, set()
@@ -204,4 +217,4 @@ def write_adapter(folder: Path, source: ModelSource, trained: Mapping[str, Tenso
         "inference_mode": True,
     }
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
-    (folder / _BASE_FILE).write_text(json.dumps({"fingerprint": fingerprint(source.files)}) + "\n")
+    (folder / BASE_FILE).write_text(json.dumps({"fingerprint": fingerprint(source.files), **more}) + "\n")

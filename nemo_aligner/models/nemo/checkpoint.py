@@ -17,7 +17,7 @@ _SIBLING = re.compile(r"\$\{(?:\.|model\.)?(\w+)\}")
 
 
 def is_checkpoint(name: str) -> bool:
-    path, _ = _split(name)
+    path, _ = split_companion(name)
     if not path.is_dir():
         return path.suffix == ".nemo" or (
             path.is_file() and path.name.endswith((".tar", ".tar.gz", ".tgz", ".nemo.gz"))
@@ -27,7 +27,7 @@ def is_checkpoint(name: str) -> bool:
     return (path / CONFIG).exists() or (path / _LATEST).exists() or any(map(_is_distributed, (path, path / "weights")))
 
 
-def _split(name: str) -> tuple[Path, str | None]:
+def split_companion(name: str) -> tuple[Path, str | None]:
     """Split `CHECKPOINT@MODEL` into its two parts, unless a file has that whole name."""
     for at in (match.start() for match in re.finditer("@", name) if not os.path.exists(os.path.expanduser(name))):
         if os.path.exists(path := os.path.expanduser(name[:at])) or path.endswith(".nemo"):
@@ -44,7 +44,7 @@ class Checkpoint:
     """A `.nemo` archive or a Megatron checkpoint. Opening it lists its files and tensors, but reads no weights."""
 
     def __init__(self, name: str) -> None:
-        path, self.companion = _split(name)
+        path, self.companion = split_companion(name)
         """The Hugging Face model named after `@`, which supplies what the checkpoint lacks."""
         if not path.exists():
             raise InputError(f"the archive {path} does not exist")

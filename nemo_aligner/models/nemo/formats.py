@@ -58,7 +58,7 @@ def read_distributed(members: Members, label: str) -> Tensors:
     """Read the tensors of a folder that Megatron's `dist_checkpointing` wrote."""
     with reading(label):
         backend = json.loads(_member(members, "metadata.json", label).read())["sharded_backend"]
-        readers = {"torch_dist": _torch_dist, "zarr": _zarr}
+        readers = {"torch_dist": torch_dist_tensors, "zarr": _zarr}
         require(f"{label}: sharded_backend", backend, readers)
         if "common.pt" in members:  # it has no weights, but refuse the checkpoint if it is malicious
             load_saved(members["common.pt"])
@@ -86,7 +86,7 @@ def _unstacked(name: str, tensor: Chunked) -> Iterator[tuple[str, Chunked]]:
         yield from _unstacked(f"{name[: match.end()]}{index}.{name[match.end() :]}", item)
 
 
-def _torch_dist(members: Members, label: str) -> Iterator[tuple[str, Chunked]]:
+def torch_dist_tensors(members: Members, label: str) -> Iterator[tuple[str, Chunked]]:
     metadata = load_pickle(_member(members, ".metadata", label))
     places = {(index.fqn, getattr(index, "offset", None)): place for index, place in metadata.storage_data.items()}
     for name, entry in metadata.state_dict_metadata.items():
