@@ -11,6 +11,7 @@ from nemo_aligner.config.imports import load_callable, names_code
 from nemo_aligner.errors import InputError
 from nemo_aligner.models.files import ModelFiles
 from nemo_aligner.models.info import CARD_KEY
+from nemo_aligner.models.opening import open_files
 from nemo_aligner.rewards.base import ClassifierSettings, Reward, RewardSettings, Standardization, TokenReward
 from nemo_aligner.rewards.classifier import ClassifierReward
 from nemo_aligner.rewards.combined import Rewards
@@ -107,7 +108,7 @@ def names_model(source: object) -> bool:
 
 def reward_files(source: str) -> ModelFiles:
     try:
-        files = ModelFiles(source)
+        files = open_files(source)
     except InputError as error:
         raise InputError(str(error) if "/" in source else f"{error}. A reward is {_FORMS}") from None
     architecture = (files.raw_config.get("architectures") or ["a model of unknown class"])[0]

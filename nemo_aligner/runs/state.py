@@ -59,6 +59,8 @@ class RunState:
     """For each step at which a resumed run changed keys, the values that those keys had up to that step."""
     precision: str | None = None
     """The name of the dtype that the latest step computed in."""
+    export_notes: dict[str, Any] = field(default_factory=dict)
+    """`ExportNotes`, with which a checkpoint can be used as a model."""
     encoding_version: int = 1
     format_version: int = FORMAT_VERSION
 

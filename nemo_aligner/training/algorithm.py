@@ -37,6 +37,7 @@ from nemo_aligner.models.files import ModelFiles
 from nemo_aligner.models.info import ModelInfo
 from nemo_aligner.models.lora.adapters import adapt, without_idle_adapters
 from nemo_aligner.models.lora.unlearnt_tokens import unlearnt_tokens
+from nemo_aligner.models.opening import open_files
 from nemo_aligner.models.source import ModelSource
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.rollout.base import Sampler
@@ -129,7 +130,7 @@ class Algorithm(ABC, Generic[C, Item]):
         self.records = split_records(settings.model.data, given.rows)
         if "train" not in self.records:
             raise InputError("no training data was given; pass --train FILE")
-        files = ModelFiles(settings.pretrained_checkpoint.required())
+        files = open_files(settings.pretrained_checkpoint.required())
         self.source = self.open_policy(files, settings)
         check_training(settings.model, self.source, world.group.size)
         self.settings = self.with_learning_rates(settings, given, self.source.info)
@@ -202,7 +203,7 @@ class Algorithm(ABC, Generic[C, Item]):
     def planned_policy(cls, settings: C) -> ModelSource:
         """The dry run's stand-in for `source`. It loads the tokenizer only if `added_tokens` changes its size."""
         source, data = (
-            cls.open_policy(ModelFiles(settings.pretrained_checkpoint.required()), settings),
+            cls.open_policy(open_files(settings.pretrained_checkpoint.required()), settings),
             settings.model.data,
         )
         return add_tokens(source, source.files.tokenizer(), data) if data.added_tokens else source

@@ -18,6 +18,7 @@ from nemo_aligner.models.export.tokenizer import write_tokenizer
 from nemo_aligner.models.files import ModelFiles
 from nemo_aligner.models.lora.peft import write_adapter
 from nemo_aligner.models.source import ModelSource
+from nemo_aligner.models.trained.notes import NOTES_KEY, ExportNotes
 from nemo_aligner.runs.card import Card, write_card
 from nemo_aligner.runs.folder import RunFolder
 from nemo_aligner.runs.names import ADAPTER, CHECKPOINTS, MODEL
@@ -47,9 +48,17 @@ def export(algorithm: Algorithm[Any, Any], folder: RunFolder, state: RunState) -
         if not ranks.is_first:
             return
         if source.info.has_adapters:
-            write_adapter(drafts[ADAPTER], source, adapter, settings.model.peft.dropout)
+            notes = {NOTES_KEY: export_notes(algorithm)}
+            write_adapter(drafts[ADAPTER], source, adapter, settings.model.peft.dropout, notes)
         _write_small_files(algorithm, state, drafts, dtype)
     write_missing_archive(folder)
+
+
+def export_notes(algorithm: Algorithm[Any, Any]) -> dict[str, Any]:
+    """What a checkpoint or an adapter must record to be used as the exported model. Call it after `start`."""
+    tokenizer, stop_ids = algorithm.encoder.formats.exported(algorithm.chat_format)
+    source, config = algorithm.checkpointed["model"].source, algorithm.prepare_export(tokenizer, stop_ids)
+    return ExportNotes.of(source, tokenizer, stop_ids, config, algorithm.dtype).model_dump(mode="json")
 
 
 def _write_small_files(

@@ -26,7 +26,7 @@ from nemo_aligner.runs.report.live import LiveReport
 from nemo_aligner.training import resuming
 from nemo_aligner.training.algorithm import Algorithm, Report, Step
 from nemo_aligner.training.divergence import Diverged, DivergenceCheck
-from nemo_aligner.training.export import export, write_missing_archive
+from nemo_aligner.training.export import export, export_notes, write_missing_archive
 from nemo_aligner.training.progress import progress
 from nemo_aligner.training.result import Result, finished, stopped_early
 from nemo_aligner.training.settings import RunSettings, default_settings, report_length_cap
@@ -169,6 +169,7 @@ class Loop:
         algorithm, state = self.algorithm, self.state
         algorithm.start(list(self.order.sizes(total)))
         resuming.check_started_models(algorithm, state, checkpoint)
+        state.export_notes = export_notes(algorithm)
         if checkpoint:  # release 0.1.0 saved the reference, without a fingerprint, so its copy is the one to keep
             algorithm.checkpointed |= {role: each for role, each in algorithm.models.items() if role in state.counters}
         if state.step < total:

@@ -16,9 +16,9 @@ from nemo_aligner.data.encode.tokens import rules_hash, vocabulary_hash
 from nemo_aligner.disk.atomic import has_content
 from nemo_aligner.engine.settings import LayoutSettings
 from nemo_aligner.errors import InputError
-from nemo_aligner.models.files import ModelFiles
 from nemo_aligner.models.fingerprint import adapter_fingerprint, fingerprint, has_fingerprint
 from nemo_aligner.models.lora.adapters import describe_adapters
+from nemo_aligner.models.opening import open_files
 from nemo_aligner.models.source import ModelSource
 from nemo_aligner.redaction import HIDDEN, without_secrets
 from nemo_aligner.runs.folder import RunFolder
@@ -233,7 +233,7 @@ def _refuse_other_start(checkpoint: Path, saved: RunState, fresh: RunState, sour
     """Refuse a start model or adapter whose weights differ from those that the run began with. Its path may differ."""
     known, path = saved.model_fingerprints.get("model"), _value(saved, _MODEL_KEY)
     if known is None and os.path.exists(path):  # release 0.1.0 saved no fingerprint after full fine-tuning
-        known = fingerprint(source.files if path == source.files.name else ModelFiles(path))
+        known = fingerprint(source.files if path == source.files.name else open_files(path))
     if known and not has_fingerprint(source, known):
         raise _another_model(checkpoint, "model", source.files.name)
     before, now = (each.model_fingerprints.get(START_ADAPTER) for each in (saved, fresh))

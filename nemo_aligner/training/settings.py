@@ -109,7 +109,7 @@ def report_length_cap(settings: Any, source: ModelSource) -> None:
 
 class StartModel(Settings):
     restore_from_path: str | None = None
-    """`--model`: a Hugging Face model's folder or hub name, a `.nemo` archive or a Megatron checkpoint."""
+    """`--model`: a Hugging Face model or adapter, a run's folder or checkpoint, or a NeMo or Megatron model."""
 
     def required(self) -> str:
         if not self.restore_from_path:

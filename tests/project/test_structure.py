@@ -26,3 +26,9 @@ def test_no_two_public_classes_share_a_name():
             if isinstance(node, ast.ClassDef) and not node.name.startswith("_"):
                 places[node.name].append(name)
     assert {name: found for name, found in places.items() if len(found) > 1} == {}
+
+
+def test_a_name_that_a_user_gave_is_opened_in_one_place():
+    callers = modules_with(lambda node: isinstance(node, ast.Call) and getattr(node.func, "id", "") == "ModelFiles")
+    outside = {name for name in callers if not name.startswith("models/")}
+    assert outside == {"training/export.py"}, "call open_files, which also takes adapters and checkpoints"

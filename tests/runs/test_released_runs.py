@@ -142,3 +142,16 @@ def test_a_run_whose_rows_have_changed_says_so_and_its_weights_can_be_exported(b
         torch.testing.assert_close(runs.weights(copy / "model"), runs.weights(whole / "model"), rtol=0, atol=1e-6)
     assert main([*command, "trainer.max_steps=1"]) == 0 and (out / "model/model.safetensors").exists()
     assert main(command) == 2
+
+
+@pytest.mark.parametrize("name", ["sft", "dpo", "rm", "lora"])
+def test_the_releases_checkpoints_and_adapters_are_models(begun, name, tmp_path):
+    whole = begun[name][2]
+    stopped = shutil.copytree(whole / "checkpoints", tmp_path / "stopped/checkpoints")
+    for number, part in enumerate(
+        [*whole.glob("adapter"), whole / "checkpoints/step_00000002", max(stopped.iterdir())]
+    ):
+        assert main(["convert", str(part), str(converted := tmp_path / str(number))]) == 0
+        torch.testing.assert_close(runs.weights(converted), runs.weights(whole / "model"), rtol=0, atol=1e-6)
+        ours, theirs = (runs.read_json(each / "config.json") for each in (converted, whole / "model"))
+        assert ours.get("nemo_aligner", {}).items() >= theirs.get("nemo_aligner", {}).items()

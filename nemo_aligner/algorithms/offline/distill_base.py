@@ -13,7 +13,7 @@ from nemo_aligner.data.encode.encoder import Encoder
 from nemo_aligner.data.settings import DataSettings
 from nemo_aligner.engine.settings import ImplementationSettings, LayoutSettings
 from nemo_aligner.losses.distillation import DistillationSettings
-from nemo_aligner.models.files import ModelFiles
+from nemo_aligner.models.opening import open_files
 from nemo_aligner.models.source import ModelSource
 from nemo_aligner.rollout.settings import GenerationSettings
 from nemo_aligner.training.algorithm import Given
@@ -95,7 +95,7 @@ class TeacherAlgorithm(OfflineAlgorithm[DistillSettings]):
     def roles(cls, settings: DistillSettings, given: Given, policy: ModelSource, tokenizer: Any) -> list[Role]:
         roles, name = super().roles(settings, given, policy, tokenizer), settings.teacher.restore_from_path
         if name:
-            teacher = ModelSource.language_model(ModelFiles(name), settings.teacher.implementation)
+            teacher = ModelSource.language_model(open_files(name), settings.teacher.implementation)
             roles.append(Role("teacher", teacher, "frozen", section="teacher"))
         return roles
 

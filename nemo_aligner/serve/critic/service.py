@@ -21,10 +21,10 @@ from nemo_aligner.engine.schedule import Schedule
 from nemo_aligner.errors import AlignerError, InputError
 from nemo_aligner.losses.base import Metrics
 from nemo_aligner.losses.ppo import ValueSample, ValueScale
-from nemo_aligner.models.files import ModelFiles
 from nemo_aligner.models.fingerprint import fingerprint, has_fingerprint
 from nemo_aligner.models.info import CARD_KEY
 from nemo_aligner.models.lora.adapters import adapt, describe_adapters
+from nemo_aligner.models.opening import open_files
 from nemo_aligner.models.source import ModelSource
 from nemo_aligner.parallel.divided import Divided
 from nemo_aligner.parallel.mesh import World
@@ -54,7 +54,7 @@ class CriticService(Service):
         super().__init__(settings, world)
         self.settings, keys, name = settings, settings.model, settings.pretrained_checkpoint.required()
         self.reward: ServedReward | None = None
-        if CARD_KEY in (files := ModelFiles(name)).raw_config:
+        if CARD_KEY in (files := open_files(name)).raw_config:
             model = open_model(name, ClassifierSettings(), Standardization(), keys.regression.attribute_weights)
             assert isinstance(model, ModelReward)
             source, self._encoder = model.source, model.encoder
