@@ -51,9 +51,14 @@ def presentable(message: str) -> str:
     message = _ASSIGNMENT.sub(
         lambda found: f"{found['key']}={HIDDEN}" if _is_secret(found["key"]) else found[0], message
     )
-    message = _CONTROL_CODE.sub(lambda code: ascii(code[0])[1:-1], _hide_in_text(message))
+    message = with_codes_escaped(_hide_in_text(message))
     half = _LONGEST_LINE // 2
     return "\n".join(x if len(x) <= _LONGEST_LINE else f"{x[:half]} [...] {x[-half:]}" for x in message.split("\n"))
+
+
+def with_codes_escaped(text: str) -> str:
+    """The text with every control code but tabs and line feeds written out, so that no terminal obeys it."""
+    return _CONTROL_CODE.sub(lambda code: ascii(code[0])[1:-1], text)
 
 
 def _is_secret(key: str) -> bool:

@@ -127,7 +127,8 @@ class ReplyReader:
         """
         context = replace(context, ids=self._known(context.ids))
         text = self._text(context.ids, self._known(ids)).rstrip("\ufffd")
-        turn = self._turn(record, context, text[: -max(map(len, context.end_strings), default=0) or None])
+        begun = (n for end in context.end_strings for n in range(1, len(end) + 1) if text.endswith(end[:n]))
+        turn = self._turn(record, context, text[: -max(begun, default=0) or None])
         content, reasoning = "", ""
         with suppress(*FAILURES):
             content, reasoning = _before_calls(turn.response_template, turn.prefix, turn.text)
