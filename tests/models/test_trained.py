@@ -34,7 +34,8 @@ def base(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def lora_run(base, tmp_path_factory):
-    keys = {"model.data.added_tokens": ["<new>"], "trainer.sft.save_interval": 1}
+    keys = {"model.data.added_tokens": ["<new>"], "trainer.sft.val_check_interval": 1}
+    keys["exp_manager.checkpoint_callback_params.save_top_k"] = -1
     val = tiny.write_rows(tmp_path_factory.mktemp("rows") / "val.jsonl", tiny.chat_rows(3, seed=5))
     return runs.train("sft", base, tmp_path_factory.mktemp("lora"), LORA, FAST, keys, val=val).out
 
@@ -117,6 +118,7 @@ def test_any_slice_of_a_merged_tensor_is_that_slice_of_the_whole(lora_run):
                 torch.testing.assert_close(read(part), whole(name)[part.slices], rtol=0, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_keeps_the_template_and_needs_no_base_once_the_run_has_exported(gpt2, tmp_path):
     start = shutil.copytree(gpt2, tmp_path / "start")
     (template := tmp_path / "chat.jinja").write_text(tiny.CHATML)
@@ -128,7 +130,7 @@ def test_a_checkpoint_keeps_the_template_and_needs_no_base_once_the_run_has_expo
     assert_is_export(out / LAST, out / "model", tmp_path)
 
 
-@pytest.mark.parametrize("keys", [{}, LORA])
+@pytest.mark.parametrize("keys", [pytest.param({}, marks=pytest.mark.slow), LORA])
 def test_a_reward_model_keeps_its_head_and_its_card(base, tmp_path, keys):
     rows = [{"prompt": "a", "response": f" cat {n}", "helpfulness": n, "verbosity": n % 2} for n in range(4)]
     out = runs.train("rm", base, tmp_path / "run", FAST, keys, rows=rows).out
@@ -145,10 +147,8 @@ def test_a_run_can_start_from_an_adapter_and_its_own_adapter_is_a_model_again(lo
     assert_is_export(ours / "adapter", theirs / "model", tmp_path)
 
 
-def test_eval_compares_a_checkpoint_or_a_lone_adapter_with_its_base(base, tmp_path):
-    val = tiny.write_rows(tmp_path / "val.jsonl", tiny.chat_rows(3, seed=5))
-    keys = {"trainer.sft.val_check_interval": 1, "exp_manager.checkpoint_callback_params.save_top_k": -1}
-    out = runs.train("sft", base, tmp_path / "run", LORA, FAST, keys, val=val).out
+def test_eval_compares_a_checkpoint_or_a_lone_adapter_with_its_base(lora_run, tmp_path):
+    out, val = lora_run, tiny.chat_rows(3, seed=5)
     start, first, last = runs.series(out, "val/loss")
     alone = shutil.copytree(out / "adapter", tmp_path / "alone")
     for model, rows, expected in ((out / "checkpoints/step_00000001", None, first), (alone, val, last)):
@@ -166,6 +166,7 @@ def test_inspect_and_the_dry_run_take_them(lora_run, tmp_path, capsys, part):
     assert printed[0] == printed[1] and main([*words, str(lora_run / part), "--dry-run"]) == 0
 
 
+@pytest.mark.slow
 def test_a_base_that_has_moved_or_changed_is_named(base, llama, tmp_path):
     start = shutil.copytree(base, tmp_path / "start")
     out = runs.train("sft", start, tmp_path / "run", LORA, FAST).out

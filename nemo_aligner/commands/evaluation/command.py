@@ -8,10 +8,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from nemo_aligner.commands.evaluation.figures import Evaluation
-from nemo_aligner.commands.evaluation.finished_run import MODEL_KEY, FinishedRun, Start, start_of
+from nemo_aligner.commands.evaluation.finished_run import (
+    MODEL_KEY,
+    FinishedRun,
+    Start,
+    defaults_without_a_run,
+    start_of,
+)
 from nemo_aligner.commands.evaluation.language import LanguageComparison
-from nemo_aligner.commands.evaluation.ranking import RankingComparison
-from nemo_aligner.commands.evaluation.rows import HeldOut
+from nemo_aligner.commands.evaluation.reward_models import RewardComparison
+from nemo_aligner.commands.evaluation.rows import HeldOut, Kind
 from nemo_aligner.commands.evaluation.settings import EvalSettings
 from nemo_aligner.commands.tool import Overrides
 from nemo_aligner.config.load import load_settings
@@ -20,6 +26,7 @@ from nemo_aligner.console import is_first_process, log, speak
 from nemo_aligner.data.read.python_rows import Data, PathLike, files_or_rows
 from nemo_aligner.data.splits import Rows
 from nemo_aligner.errors import InputError
+from nemo_aligner.models.info import CARD_KEY
 from nemo_aligner.models.opening import open_files
 from nemo_aligner.parallel.launch.job import launch, world_size
 from nemo_aligner.parallel.mesh import World
@@ -56,7 +63,7 @@ class _Job:
             last.append(literal(MODEL_KEY, run.model))
         if tools.environment or settings.model.inference.environment:
             last.append(literal("model.data.prompt_is_optional", True))
-        inherited = run.defaults() if run else []
+        inherited = run.defaults() if run else defaults_without_a_run(settings.pretrained_checkpoint.required())
         if settings.model.data.columns:  # the user's column mapping replaces the run's; they are not merged
             inherited = [each for each in inherited if not each.key.startswith("model.data.columns")]
         return cls(load_settings(EvalSettings, [*inherited, *overrides, *last]), run, rows, rewards, tools)
@@ -66,17 +73,18 @@ class _Job:
 
     def _evaluate(self, world: World) -> Evaluation:
         settings, model = self.settings, self.settings.pretrained_checkpoint.required()
-        ranks, has_reward = _ranks(model), bool(self.rewards or settings.reward.source)
+        kind, has_reward = _kind_of(model), bool(self.rewards or settings.reward.source)
+        ranks = kind != "language"
         texts_are_prompts = has_reward or bool(self.run and self.run.is_online)
-        rows = HeldOut.read(settings.model.data, self.rows, settings.eval.max_rows, ranks, texts_are_prompts)
+        rows = HeldOut.read(settings.model.data, self.rows, settings.eval.max_rows, kind, texts_are_prompts)
         inputs = [*map(str, files_named_in(settings)), *rows.files]
         output = checked_output(settings.output_path, inputs) if settings.output_path else None
         base = world.group.first_does(lambda: self._base(ranks))
         result = Evaluation(model, base.name if base else None, rows.name, base_adapter=base.adapter if base else None)
-        if ranks and has_reward:
-            raise InputError(f"{model} is a reward model, so it has no responses for --reward to score")
+        if ranks and (has_reward or settings.eval.asks_for_passes):
+            raise InputError(f"{model} is a reward model, so it has no responses for --reward or pass@k")
         comparison = (
-            RankingComparison(settings, world, rows, result)
+            RewardComparison(settings, world, rows, result)
             if ranks
             else LanguageComparison(settings, world, base, rows, result, self.rewards, self.tools)
         )
@@ -94,7 +102,7 @@ class _Job:
             return Start(run.model if (run := FinishedRun.of(base)) else base, adapter) if base else None
         start = start_of(self.settings.pretrained_checkpoint.required(), adapter)
         # A reward model cannot be compared with the language model that it started from.
-        return start if start and _ranks(start.name) == ranks else None
+        return start if start and (_kind_of(start.name) != "language") == ranks else None
 
     def _review_run(self, run: FinishedRun, rows: HeldOut, result: Evaluation) -> None:
         if run.keys.get("reward.source") and not (self.rewards or self.settings.reward.source):
@@ -110,9 +118,12 @@ class _Job:
             result.notes.append(f"Not held out: {problem}.")
 
 
-def _ranks(model: str) -> bool:
-    classes = open_files(model).raw_config.get("architectures") or ()
-    return any(name.endswith("ForSequenceClassification") for name in classes)
+def _kind_of(model: str) -> Kind:
+    config = open_files(model).raw_config
+    if not any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or ()):
+        return "language"
+    is_regression = config.get(CARD_KEY, {}).get("regression", config.get("problem_type") == "regression")
+    return "regression" if is_regression else "ranking"
 
 
 class EvalCommand:

@@ -1,7 +1,9 @@
 """An evaluation's result, and its formatting as a table or as JSON."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from itertools import product
 from typing import Any
 
 from nemo_aligner.commands.evaluation.intervals import Bounds, Estimate, Observation, estimate
@@ -10,14 +12,19 @@ from nemo_aligner.runs.outputs import Line
 SHARE: Bounds = (0.0, 1.0)
 ROLES = ("model", "base")
 
-# Each figure's label and number format, in the order of printing.
+# Each figure's label and number format, in the order of printing. A name can end in `/attribute` or `@k`.
 _SHOWN = {
     "loss": ("loss per answer token", ".4f"),
     "likelihood_accuracy": ("chosen is likelier", ".1%"),
     "preference_accuracy": ("preference accuracy", ".1%"),
     "ranking_accuracy": ("ranking accuracy", ".1%"),
+    "mse": ("squared error", ".4f"),
+    "mae": ("absolute error", ".4f"),
+    "pearson": ("Pearson's r", ".3f"),
+    "spearman": ("Spearman's rho", ".3f"),
     "reward": ("reward", ".4f"),
     "win_rate": ("win rate", ".1%"),
+    "pass": ("pass", ".1%"),
     "length": ("response tokens", ".1f"),
     "finished": ("finished", ".1%"),
     "turns": ("turns", ".2f"),
@@ -82,10 +89,10 @@ class Evaluation:
 
     def __str__(self) -> str:
         table = [["", "n", "model", "base", "difference"]]
-        for name, (label, form) in _SHOWN.items():
-            if figure := self.figures.get(name):
+        for (kind, (label, form)), (name, figure) in product(_SHOWN.items(), self.figures.items()):
+            if re.split("[/@]", name)[0] == kind:
                 estimates = (_cell(figure.model, form), _cell(figure.base, form), _cell(figure.difference, f"+{form}"))
-                table.append([label, str(figure.count), *estimates])
+                table.append([label + name.removeprefix(kind).replace("/", ": "), str(figure.count), *estimates])
         table = [row if self.base else row[:3] for row in table]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         base = f"{self.base} with the adapter {self.base_adapter}" if self.base_adapter else self.base

@@ -104,6 +104,8 @@ class FinishedRun:
                 chosen[key] = list(map(self._located, value))
             elif ".".join(parts[:3]) in _KEPT:
                 chosen[key] = value
+            elif key == "model.regression.loss_mask_val":
+                chosen["eval.missing_label"] = value
             elif parts[0] == "model" and parts[2:3] in (["sampling_params"], ["length_params"], ["max_turns"]):
                 chosen[".".join(["model", "inference", *parts[2:]])] = value
         return [literal(key, value) for key, value in chosen.items()]
@@ -129,5 +131,13 @@ def start_of(model: str, adapter: str | None = None) -> Start | None:
     if run := FinishedRun.of(model):
         return Start(run.start_model(), adapter or run.start_adapter(), run.keys.get("model.quantization"))
     if isinstance(files := open_files(model), TrainedFiles):
-        return Start(files.base.name, adapter, "nf4" if files.notes.quantized_from else None)
+        return Start(files.base.location, adapter, "nf4" if files.notes.quantized_from else None)
     return None
+
+
+def defaults_without_a_run(model: str) -> list[Override]:
+    """For an adapter on its own: the tokens that it added, which its base needs too if the two are to compare."""
+    if not isinstance(files := open_files(model), TrainedFiles):
+        return []
+    known, added = len(files.base.tokenizer()), sorted(files.tokenizer().added_tokens_decoder.items())
+    return [literal("model.data.added_tokens", [token.content for id_, token in added if id_ >= known])]

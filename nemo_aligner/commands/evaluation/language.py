@@ -1,4 +1,4 @@
-"""Evaluates a language model: loss, preference accuracy, reward, response length and KL."""
+"""Evaluates a language model: loss, preference accuracy, reward, pass@k, response length and KL."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from dataclasses import asdict
 from nemo_aligner.commands.evaluation.figures import ROLES, SHARE, Evaluation, win
 from nemo_aligner.commands.evaluation.finished_run import Start
 from nemo_aligner.commands.evaluation.intervals import Observation
+from nemo_aligner.commands.evaluation.passing import add_pass_rates
 from nemo_aligner.commands.evaluation.policies import Measured, Policies
 from nemo_aligner.commands.evaluation.rows import HeldOut, prompt_of
 from nemo_aligner.commands.evaluation.settings import EvalSettings
@@ -47,6 +48,8 @@ class LanguageComparison:
         self.prompted = [rows.records[index] for index, _, _ in self.policies.requests]
         has_reward = rewards or settings.reward.source or self.policies.toolbox.environment.reward_name
         self.rewards = self._open_rewards(rewards) if has_reward else None
+        if settings.eval.asks_for_passes and not has_reward:
+            raise InputError("pass@k needs a reward that says which responses are right; pass one, as in --reward math")
         self.lines: dict[int, Line] = defaultdict(lambda: defaultdict(list))
 
     def _open_rewards(self, given: Sequence[str | RewardFunction]) -> Rewards:
@@ -129,6 +132,8 @@ class LanguageComparison:
 
         if self.rewards:
             self._rewards(column("reward"))
+            rows = [(index, prompt) for (index, _, _), prompt in zip(self.policies.requests, prompts, strict=True)]
+            add_pass_rates(result, self.settings.eval, rows, [side.rewards for side in sides])
         result.add("length", column("length"))
         result.add("finished", column("finished"), SHARE)
         for name in ("turns", "tool_calls", "tool_failures"):

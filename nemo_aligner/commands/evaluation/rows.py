@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
-from typing import TypeVar
+from itertools import groupby, islice
+from typing import Literal, TypeVar
 
 from nemo_aligner.console import log
 from nemo_aligner.data.encode.answers import Answers, Sequences, last_answer
 from nemo_aligner.data.held_out import prompt_hash
 from nemo_aligner.data.layouts.pairs import is_marked_bad, pair_up
-from nemo_aligner.data.layouts.ratings import pair_ratings
+from nemo_aligner.data.layouts.ratings import is_rated, pair_ratings
 from nemo_aligner.data.records import NemoChat, Record
 from nemo_aligner.data.row_counts import Tally, Unusable, attempt
 from nemo_aligner.data.settings import DataSettings
@@ -17,6 +17,8 @@ from nemo_aligner.data.splits import Records, Regroup, Rows, split_records, trai
 from nemo_aligner.errors import InputError
 
 T = TypeVar("T")
+Kind = Literal["language", "ranking", "regression"]
+"""What the evaluated model is: a language model, or one of the two kinds of reward model."""
 
 _TRAINING_ROWS_CHECKED = 100_000
 
@@ -34,9 +36,12 @@ class HeldOut:
 
     @classmethod
     def read(
-        cls, data: DataSettings, given: Rows | None, most: int | None, ranks: bool, texts_are_prompts: bool
+        cls, data: DataSettings, given: Rows | None, most: int | None, kind: Kind, texts_are_prompts: bool
     ) -> "HeldOut":
-        """Read the rows. Rated answers to a prompt become a pair; with `ranks`, so do adjacent `text` rows."""
+        """Read the rows. Rated answers to a prompt become a pair, unless a regression model is measured on each.
+
+        For a reward model, so do adjacent `text` rows without labels.
+        """
         split = min((name for name in data.data_prefix if name.startswith("validation")), default="validation")
         if given is not None or split in data.data_prefix:
             records = Records.open(data, split, {} if given is None else {split: given}, blends=False)
@@ -46,9 +51,9 @@ class HeldOut:
             raise InputError(
                 "no rows were given, and --model is not from a run with validation data; pass --input FILE"
             )
-        regroup = _in_pairs if ranks else iter
-        found = list(islice(records.grouped(regroup), most))
-        if not ranks:
+        regroups: dict[Kind, Regroup] = {"language": iter, "ranking": _in_pairs, "regression": _labelled_or_in_pairs}
+        found = list(islice(records.grouped(regroup := regroups[kind]), most))
+        if kind == "language":
             found = list(pair_ratings(found, keeps_ties=True))
         name = ", ".join(map(records.describe, records.sources))
         return cls(name, found, [origin.name for origin in records.origins], regroup, texts_are_prompts)
@@ -94,12 +99,24 @@ class HeldOut:
         return sum(prompt not in unseen for prompt in own)
 
 
+def has_labels(record: Record) -> bool:
+    return record.rejected is None and (is_rated(record) or "label" in record.row.fields)
+
+
+def _labelled_or_in_pairs(records: Iterable[Record]) -> Iterator[Record]:
+    for are_labelled, group in groupby(records, has_labels):
+        yield from (iter if are_labelled else _in_pairs)(group)
+
+
 def _in_pairs(records: Iterable[Record]) -> Iterator[Record]:
     def checked(record: Record) -> Record:
         """Refuse a row that cannot be part of a pair. Unlabelled `text` rows pair up in twos, as in NeMo-Aligner."""
         is_side = record.layout == "text" and "label" not in record.row.fields
         if record.rejected is None and not record.unusable and not is_side:
-            raise record.row.error("a reward model is evaluated on pairs; give prompt/chosen/rejected rows")
+            raise record.row.error(
+                "a reward model is evaluated on pairs, and a regression model on labels too; give "
+                "prompt/chosen/rejected rows"
+            )
         return record
 
     return pair_up(map(checked, pair_ratings(records)), by_label=False)
