@@ -1,0 +1,1 @@
+"""`chat`: a conversation with a model in the terminal."""
