@@ -34,7 +34,9 @@ class Command(NamedTuple):
 
 
 FLAGS = {
-    "--model": Flag("pretrained_checkpoint.restore_from_path", "NAME_OR_DIR", "a Hugging Face or .nemo model"),
+    "--model": Flag(
+        "pretrained_checkpoint.restore_from_path", "NAME_OR_DIR", "a model, an adapter, a run or one of its checkpoints"
+    ),
     "--train": Flag(
         "model.data.data_prefix.train", "FILE", "JSON, CSV, TSV or Parquet rows: a file, glob, folder or hub data set"
     ),
@@ -50,6 +52,7 @@ FLAGS = {
     "--output": Flag("output_path", "FILE", "where the lines go; by default, to standard output"),
     "--attributes": Flag("model.inference.attributes", "LABEL", "SteerLM values, such as helpfulness:4,verbosity:0"),
     "--base": Flag("steerlm2.base_model", "NAME_OR_DIR", "the model to compare with, or SteerLM's unconditioned one"),
+    "--system": Flag("chat.system", "TEXT", "the system message"),
     "--json": Flag("as_json", "", "print JSON in place of text"),
     "--host": Flag("inference.host", "ADDRESS", "where to listen; any but the default, 127.0.0.1, needs a token"),
     "--port": Flag("inference.port", "N", "by default, 5555 for a reward model, 5556 for a critic, 8000 to generate"),
@@ -86,6 +89,12 @@ COMMANDS = {
         ("--model", "--base", *_FILES, "--val", "--reward", "--devices", "--json"),
         tool="commands.evaluation.command.EvalCommand",
         own_keys=(("--base", "eval.base_model"),),
+    ),
+    "chat": Command(
+        "talk to a model in the terminal, alone or beside --base (`auto`: the model that it was trained from)",
+        ("--model", "--base", "--system"),
+        tool="commands.chat.command.ChatCommand",
+        own_keys=(("--base", "chat.base_model"),),
     ),
     "topk": Command("write a teacher's likeliest tokens, as rows for `distill`", _INFERENCE, tool="commands.topk.TOPK"),
     "serve reward": Command("serve a reward model on Triton", _SERVING, tool="serve.reward.RewardService"),

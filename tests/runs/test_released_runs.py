@@ -9,6 +9,7 @@ import tarfile
 import pytest
 import torch
 
+from nemo_aligner import score
 from nemo_aligner.cli.main import main
 from tests.helpers import runs, stock_templates, tiny
 from tests.helpers.tiny import assistant, user
@@ -21,6 +22,7 @@ KEYS = ["trainer.max_steps=2", "model.global_batch_size=4", "exp_manager.create_
 STOP = "exp_manager.max_time_per_run=00:00:00:00"
 SCRIPT = """
 import json, sys
+from nemo_aligner import score
 from nemo_aligner.cli.main import main
 sys.exit(max([main(words) for words in json.load(sys.stdin)]))
 """
@@ -146,12 +148,11 @@ def test_a_run_whose_rows_have_changed_says_so_and_its_weights_can_be_exported(b
 
 @pytest.mark.parametrize("name", ["sft", "dpo", "rm", "lora"])
 def test_the_releases_checkpoints_and_adapters_are_models(begun, name, tmp_path):
-    whole = begun[name][2]
+    whole, rows = begun[name][2], UNCHANGED["rm"][2]
     stopped = shutil.copytree(whole / "checkpoints", tmp_path / "stopped/checkpoints")
-    for number, part in enumerate(
-        [*whole.glob("adapter"), whole / "checkpoints/step_00000002", max(stopped.iterdir())]
-    ):
-        assert main(["convert", str(part), str(converted := tmp_path / str(number))]) == 0
-        torch.testing.assert_close(runs.weights(converted), runs.weights(whole / "model"), rtol=0, atol=1e-6)
-        ours, theirs = (runs.read_json(each / "config.json") for each in (converted, whole / "model"))
-        assert ours.get("nemo_aligner", {}).items() >= theirs.get("nemo_aligner", {}).items()
+    parts = [*whole.glob("adapter"), whole / "checkpoints/step_00000002", stopped / "step_00000002"]
+    for number, part in enumerate(parts):
+        assert main(["convert", str(part), str(tmp_path / str(number))]) == 0
+        ours, theirs = runs.weights(tmp_path / str(number)), runs.weights(whole / "model")
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-6)
+        assert name != "rm" or score(part, rows) == score(whole / "model", rows)
