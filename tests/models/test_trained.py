@@ -1,8 +1,11 @@
 """Adapters, checkpoints and runs' folders as models, against PEFT, Transformers and the runs' own exports."""
 
 import json
+import pickle
 import shutil
 
+import huggingface_hub
+import openai
 import peft
 import pytest
 import torch
@@ -15,7 +18,9 @@ from nemo_aligner.models.opening import open_files
 from nemo_aligner.models.source import ModelSource
 from nemo_aligner.parallel.pieces import Part
 from tests.helpers import runs, tiny
+from tests.helpers.mock_hub import serving
 from tests.helpers.runs import LORA
+from tests.helpers.servers import Server
 from tests.models.test_families import FAMILIES
 from tests.models.test_lora import logits, make_adapter
 
@@ -192,6 +197,7 @@ def test_what_is_no_model_is_refused(base, lora_run, tmp_path):
     flipped.write_bytes(flipped.read_bytes()[:-1] + b"x")
     cut.write_bytes(cut.read_bytes()[:100])
     stopped = shutil.copytree(lora_run, tmp_path / "stopped", ignore=shutil.ignore_patterns("model", "adapter"))
+    ((with_code := changed(LAST, "checksums.json")) / ".metadata").write_bytes(pickle.dumps(shutil.rmtree))
     attempts = {
         circle: "is its own base",
         changed("adapter", "adapter_config.json", base_model_name_or_path=None): "its files name none",
@@ -199,6 +205,7 @@ def test_what_is_no_model_is_refused(base, lora_run, tmp_path):
         changed(LAST, "state.json", format_version=2): "upgrade nemo_aligner",
         changed(LAST, "state.json", settings={}): "is damaged",
         flipped.parent: "does not match its checksum",
+        with_code: "Nothing in it was run",
         cut.parent: "is damaged",
         stopped: f"has no model yet.*such as {stopped / LAST}",
     }
@@ -255,3 +262,29 @@ def test_several_ranks_read_a_checkpoint_and_it_serves_as_a_teacher_and_a_reward
     for algorithm in ("distill", "ppo"):
         ours, theirs = (runs.weights(tmp_path / algorithm / part[:5] / "model") for part in rewards)
         torch.testing.assert_close(ours, theirs, **runs.TOLERANCE)
+
+
+def test_an_adapter_on_the_hub(lora_run, tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    with serving(runs.snapshot(lora_run / "adapter"), monkeypatch):
+        assert_is_export("owner/name", lora_run / "model", tmp_path)
+
+
+@pytest.mark.slow
+def test_a_run_on_transformers_code_starts_from_a_checkpoint_and_exports(tmp_path):
+    base = tiny.make_model(tmp_path / "base", "phi3", num_hidden_layers=2)
+    first = runs.train("sft", base, tmp_path / "first", FAST).out
+    ours, theirs = (runs.train("rm", first / x, tmp_path / x[:5], runs.SGD).out for x in (LAST, "model"))
+    runs.assert_same_run(ours, theirs)
+    assert_is_export(ours / "checkpoints/step_00000003", theirs / "model", tmp_path)
+
+
+@pytest.mark.slow
+def test_a_checkpoint_is_served_and_becomes_an_archive(lora_run, tmp_path):
+    greedy = SHORT | {"model.inference.sampling_params.use_greedy": True}
+    archive = convert(str(lora_run / LAST), str(tmp_path / "model.nemo"))
+    ours, expected = (generate(each, PROMPTS[:1], overrides=greedy)[0] for each in (archive, lora_run / "model"))
+    assert ours["token_ids"] == expected["token_ids"]
+    with Server("generate", lora_run / LAST) as server, openai.OpenAI(base_url=f"{server.url}/v1", api_key="-") as api:
+        request = {"messages": PROMPTS[0]["prompt"], "temperature": 0, "max_completion_tokens": 6}
+        assert api.chat.completions.create(model="", **request).choices[0].token_ids == expected["token_ids"]
