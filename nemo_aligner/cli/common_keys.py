@@ -98,6 +98,8 @@ COMMON_KEYS = {
     "reinforce": f"{_GROUPS_OF_4} trainer.<a>.initial_policy_kl_penalty",
     "rs": f"{_GROUPS_OF_4} model.<a>.top_n_rollouts",
     "generate": f"{_GENERATION} model.<a>.sampling_params.top_p model.<a>.tools model.data.apply_chat_template",
+    "chat": f"{_SAMPLING} model.<a>.sampling_params.use_greedy model.<a>.sampling_params.top_p model.<a>.tools "
+    f"{_TEMPLATE} model.seed model.encoder_seq_length trainer.precision",
     "score": f"reward.label reward.batch_size reward.judge.url reward.judge.model reward.judge.rubric {_MODEL} "
     "model.regression.attribute_weights model.data.columns remote.token_file",
     "eval": f"eval.max_rows eval.num_responses {_GENERATION} reward.label",
