@@ -53,7 +53,7 @@ def _server(job: Job, work: Work, path: str) -> Iterator[httpx2.Client]:
         port = free.getsockname()[1]
     slots, threads = job.rows * job.each, torch.get_num_threads()
     sizes = {"--port": port, "-np": slots, "-c": slots * (job.prompt_tokens + job.new_tokens + 8), "-t": threads}
-    command = ["llama-server", "-m", path, "--offline", "--host", "127.0.0.1", "-kvu", "--cache-ram", "0"]
+    command = ["llama-server", "-m", path, "--offline", "--host", "127.0.0.1", "--cache-ram", "0"]
     command += [*(str(word) for pair in sizes.items() for word in pair), *job.settings["flags"]]
     environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
     client = httpx2.Client(base_url=f"http://127.0.0.1:{port}", timeout=None, trust_env=False)
@@ -73,7 +73,7 @@ def _server(job: Job, work: Work, path: str) -> Iterator[httpx2.Client]:
 def rollouts(job: Job, work: Work, out: str) -> float:
     model, path = AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.float32), str(Path(out, "model.gguf"))
     _write_gguf(model, work.tokenizer, path)
-    prompts, together = list(map(work.ids, work.rows)), job.each if job.settings["grouped"] else 1
+    prompts = list(map(work.ids, work.rows))
     greedy = model.generate(torch.tensor(prompts[:1]), max_new_tokens=4, do_sample=False)[0, len(prompts[0]) :].tolist()
     sampling = {"samplers": ["temperature"], "temperature": 1, "ignore_eos": True, "n_predict": job.new_tokens}
 
@@ -83,9 +83,9 @@ def rollouts(job: Job, work: Work, out: str) -> float:
         return [each["tokens"] for each in (reply if isinstance(reply, list) else [reply])]
 
     def roll_out(prompts: list[list[int]]) -> list[list[int]]:
-        asked = [prompt for prompt in prompts for _ in range(job.each // together)]
-        with ThreadPoolExecutor(len(asked)) as pool:
-            return [ids for group in pool.map(lambda x: ask(x, n_cmpl=together, **sampling), asked) for ids in group]
+        """One request for each group, so that its prompt is computed once."""
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            return [ids for group in pool.map(lambda x: ask(x, n_cmpl=job.each, **sampling), prompts) for ids in group]
 
     with _server(job, work, path) as client:
         assert ask(prompts[0], temperature=0, n_predict=4) == [greedy], "the file is not the same model"

@@ -39,9 +39,9 @@ def _transformers(*batches: int) -> dict[str, dict[str, Any]]:
 def _llama_cpp() -> dict[str, dict[str, Any]]:
     exact = ["-fa", "off", "-ctk", "f32", "-ctv", "f32"]
     return {
-        "llama.cpp, fp32 cache, a request for each response": {"flags": exact, "grouped": False},
-        "llama.cpp, fp32 cache, a request for each prompt": {"flags": exact, "grouped": True},
-        "llama.cpp, flash attention, a request for each prompt": {"flags": ["-fa", "on"], "grouped": True},
+        "llama.cpp, one fp32 cache": {"flags": [*exact, "--kv-unified"]},
+        "llama.cpp, an fp32 cache for each response": {"flags": [*exact, "--no-kv-unified"]},
+        "llama.cpp, flash attention": {"flags": ["-fa", "on", "--kv-unified"]},
     }
 
 
