@@ -57,8 +57,9 @@ def split_kernel(
     CHANNEL_BLOCK: tl.constexpr,
     GROUP: tl.constexpr,
     GROUP_BLOCK: tl.constexpr,
+    LEAST_PAGES: tl.constexpr,
 ) -> None:
-    """A program for each sequence, key-value head and split. It writes its output, and its scores' log-sum-exp."""
+    """A program for each sequence, key-value head and split. It writes its scores' log-sum-exp, and any output."""
     sequence, head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     members, channels, slots = tl.arange(0, GROUP_BLOCK), tl.arange(0, CHANNEL_BLOCK), tl.arange(0, PAGE)
     rows, is_member, is_channel = (sequence * KV_HEADS + head) * GROUP + members, members < GROUP, channels < CHANNELS
@@ -67,7 +68,7 @@ def split_kernel(
     keys, values = _pages_at(addresses, queries), _pages_at(addresses + 1, queries)
     position = tl.load(positions + sequence).to(tl.int32)
     first, end = tl.maximum(position - window + 1, 0) // PAGE, position // PAGE + 1
-    share = tl.cdiv(end - first, splits)
+    share = tl.maximum(tl.cdiv(end - first, splits), LEAST_PAGES)
 
     peak = tl.full([GROUP_BLOCK], float("-inf"), tl.float32)
     total = tl.full([GROUP_BLOCK], 1.0, tl.float32)  # the first page fades it to 0, and a split may have none
@@ -84,7 +85,8 @@ def split_kernel(
         mixed = mixed * fade[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
         peak, total = higher, total * fade + tl.sum(weights, 1)
     own = rows * splits + split
-    tl.store(outputs + own[:, None] * CHANNELS + channels[None, :], mixed / total[:, None], mask=is_query)
+    is_output = is_query & (first + split * share < end)
+    tl.store(outputs + own[:, None] * CHANNELS + channels[None, :], mixed / total[:, None], mask=is_output)
     tl.store(masses + own, peak + tl.log(total), mask=is_member)
 
 
@@ -103,7 +105,7 @@ def merge_kernel(
     own, is_split, is_channel = row * splits + numbers, numbers < splits, channels < CHANNELS
     mass = tl.load(masses + own, mask=is_split, other=float("-inf"))
     weights = tl.exp(mass - tl.max(mass, 0))
-    is_value = is_split[:, None] & is_channel[None, :]
+    is_value = (mass[:, None] != float("-inf")) & is_channel[None, :]
     parts = tl.load(outputs + own[:, None] * CHANNELS + channels[None, :], mask=is_value, other=0.0)
     mixed = tl.sum(parts * weights[:, None], 0) / tl.sum(weights, 0)
     tl.store(merged + row * CHANNELS + channels, mixed.to(merged.dtype.element_ty), mask=is_channel)
@@ -121,7 +123,8 @@ def attend(
     masses, merged = outputs.new_empty(outputs.shape[:3]), torch.empty_like(q)
     store_kernel[sequences, kv_heads](k, v, addresses, table, positions, width, *sizes)
     split_kernel[sequences, kv_heads, splits](
-        q, addresses, table, positions, outputs, masses, width, window or _NO_WINDOW, *sizes, group, group_block
+        *(q, addresses, table, positions, outputs, masses, width, window or _NO_WINDOW),
+        *(*sizes, group, group_block, _PAGES_PER_SPLIT),
     )
     merge_kernel[(sequences * heads,)](outputs, masses, merged, splits, channels, channel_block, _MOST_SPLITS)
     return merged

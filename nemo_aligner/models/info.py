@@ -16,6 +16,8 @@ class ModelInfo:
 
     vocab_size: int
     max_positions: int
+    long_from: int | None
+    """LongRoPE: once a sequence exceeds this length, its earlier tokens get other log-probs too."""
     layers: int
     kv_heads: int
     head_dim: int

@@ -51,6 +51,8 @@ class ModelSpec(ABC):
     head_dim: int
     max_positions: int
     tied: bool
+    long_from: int | None = None
+    """LongRoPE: the sequence length beyond which other frequencies apply, if the run may exceed it."""
     scalars: int = 0
     """The number of outputs of a reward or value head. 0 means that the model has a language head."""
     scalar_bias: bool = False
@@ -132,6 +134,7 @@ class ModelSpec(ABC):
         return ModelInfo(
             vocab_size=self.vocab_size,
             max_positions=self.max_positions,
+            long_from=self.long_from,
             layers=self.layers,
             kv_heads=self.kv_heads,
             head_dim=self.head_dim,

@@ -179,6 +179,16 @@ def test_hand_worked_returns_for_each_way_that_a_response_ends(llama, tmp_path, 
     assert batches[ClippedPolicyLoss].keys() == set(list(expected)[: 3 if masked else 4])
 
 
+def test_longrope_gets_its_old_logprobs_from_the_trainer(tmp_path):
+    """Once a response passes the short length, its earlier tokens no longer have the sampler's log-probs."""
+    short = {"original_max_position_embeddings": 12}
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, "short_factor": [1.0, 1.5], "long_factor": [3.0, 7.0]}
+    model = tiny.make_model(tmp_path / "start", "phi3", num_hidden_layers=1, rope_parameters=rope | short, **short)
+    keys = runs.own_keys("ppo", length_params={"min_length": 12}, mask_unfinished=False) | {"trainer.max_steps": 1}
+    metrics = runs.train("ppo", model, tmp_path / "run", keys, rows=[{"prompt": "the cat", "wanted": "a"}] * 8).metrics
+    assert metrics["rollout/logprob_gap"] > 1e-2 and metrics["train/init_policy_kl"] == 0
+
+
 def test_a_withheld_weight_sync_raises_a_warning(llama, tmp_path, monkeypatch, warnings_):
     sync = LocalSampler.sync
     monkeypatch.setattr("nemo_aligner.engine.torch.engine.TorchEngine.shared_decoder", lambda self: None)

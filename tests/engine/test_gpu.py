@@ -16,7 +16,7 @@ from nemo_aligner.losses.grpo import GRPOLoss, GRPOLossSettings
 from nemo_aligner.losses.language import NextTokenLoss
 from nemo_aligner.parallel.group import Group
 from nemo_aligner.parallel.mesh import World
-from nemo_aligner.rollout.builtin import batcher
+from nemo_aligner.rollout.builtin import batcher, graphs
 from tests.helpers import agents, runs, tiny
 from tests.helpers.servers import Server
 from tests.kernels.test_fast_paths import LONG_PROMPTS, greedy, responses
@@ -26,6 +26,7 @@ CUDA = torch.device("cuda", 0)
 POSED = sys.modules.get("tests.helpers.posed_gpu")
 SMALL = {"head_dim": 16, "num_hidden_layers": 2}
 BF16 = {"trainer.precision": "bf16-mixed"}
+GAP = "rollout/logprob_gap"
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(9, 3, 64), (8, 8, 128)])
@@ -73,16 +74,40 @@ def test_the_host_never_waits_while_micro_batches_run(bf16_engine, monkeypatch):
     assert bf16_engine.forward_backward(samples, loss) == pytest.approx(expected, rel=1e-2)
 
 
-@pytest.mark.parametrize("precision", [32, "bf16-mixed"])
-def test_cuda_graphs_decode_as_eager_steps_do(tmp_path, monkeypatch, warnings_, precision):
+MIXTURE = {"hidden_size": 48, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+
+
+@pytest.mark.parametrize(("family", "precision"), [("llama", 32), ("llama", "bf16-mixed"), ("qwen3_moe", "bf16-mixed")])
+def test_cuda_graphs_decode_as_eager_steps_do(tmp_path, monkeypatch, warnings_, family, precision):
     speak(True)
-    model, keys = tiny.make_model(tmp_path, **SMALL), greedy(5) | {"trainer.precision": precision}
+    model = tiny.make_model(tmp_path, family, **SMALL | (MIXTURE if family == "qwen3_moe" else {}))
+    keys, replays, replay = greedy(5) | {"trainer.precision": precision}, [], graphs.CudaGraph.replay
+    monkeypatch.setattr(graphs.CudaGraph, "replay", lambda self: replays.append(1) or replay(self))
     lines = generate(model, LONG_PROMPTS, overrides=keys)
+    assert len(replays) >= max(len(line["token_ids"]) for line in lines) - 1 > 0
     monkeypatch.setattr(batcher, "can_capture", lambda model: False)
     compared = None if precision == 32 else 2  # in bf16, filler rows change the rounding, and then a close choice
     for line, eager in zip(lines, generate(model, LONG_PROMPTS, overrides=keys), strict=True):
         assert line["logprobs"][:compared] == pytest.approx(eager["logprobs"][:compared], abs=0.3 if compared else 1e-3)
     assert not warnings_
+
+
+def test_graphs_are_right_in_later_rollouts_without_a_new_capture(tmp_path, monkeypatch):
+    """Each rollout has new weights, and a cache in other memory."""
+    captures, graph = [], graphs.CudaGraph
+    monkeypatch.setattr(graphs, "CudaGraph", lambda *arguments: captures.append(1) or graph(*arguments))
+    keys = runs.own_keys("grpo", length_params={"min_length": 8, "max_length": 8}, mask_unfinished=False)
+    keys |= {"trainer.precision": 32, "model.optim.lr": 1e-2, "trainer.grpo.val_check_interval": 0}
+    gaps = runs.series(runs.train("grpo", tiny.make_model(tmp_path / "a", **SMALL), tmp_path / "b", keys).out, GAP)
+    assert len(gaps) > 1 and max(gaps) < 1e-3 and len(captures) == 1
+
+
+@pytest.mark.skipif(bool(POSED), reason="it needs a real capture")
+def test_a_spoilt_capture_leaves_the_gpu_usable():
+    x, stream = torch.ones(3, device=CUDA), torch.cuda.current_stream()
+    with pytest.raises(RuntimeError):
+        graphs.CudaGraph(lambda: x * x.sum().item(), None)
+    assert torch.cuda.current_stream() == stream and (x + torch.rand_like(x)).min().item() >= 1
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.05)])
@@ -168,12 +193,14 @@ def test_a_broken_kernel_is_caught_on_any_rank(monkeypatch, warnings_, owner, na
 
 
 @pytest.mark.skipif(not POSED, reason="only posed tensors are counted")
-def test_a_decoding_step_waits_once_with_every_sampling_setting(tmp_path, monkeypatch):
-    counts, step = [], batcher.Batcher.step
+def test_a_decoding_step_waits_once_and_launches_little_with_every_sampling_setting(tmp_path, monkeypatch):
+    counts, launches, step = [], [], batcher.Batcher.step
 
     def counted(self):
         POSED.waits.clear()
+        POSED.launches.clear()
         step(self)
+        launches.append(POSED.launches.copy())
         counts.append(dict(POSED.waits))
 
     monkeypatch.setattr(batcher.Batcher, "step", counted)
@@ -184,6 +211,7 @@ def test_a_decoding_step_waits_once_with_every_sampling_setting(tmp_path, monkey
     generate(tiny.make_model(tmp_path, **SMALL), [[5, 6, 7], [5, 9]], overrides=BF16 | {"model.inference": keys})
     # The first two run the kernels' checks. A thirteenth reads the last token, since the host is a step ahead.
     assert [sum(each.values()) for each in counts[2:]] == [1] * 11, counts
+    assert all(each["graph"] == 1 and each.total() <= 80 for each in launches[2:-1]), launches
 
 
 @pytest.mark.skipif(not POSED, reason="only posed tensors are counted")

@@ -11,7 +11,7 @@ from nemo_aligner.batch.tree import pack
 from nemo_aligner.console import speak
 from nemo_aligner.kernels import checked, head, pointwise, prepacked
 from nemo_aligner.kernels.attention import TreeAttention
-from nemo_aligner.kernels.linear import linear
+from nemo_aligner.kernels.linear import add_linear_, linear
 from nemo_aligner.losses.base import Objective
 from nemo_aligner.losses.grpo import GRPOLoss, GRPOLossSettings
 from nemo_aligner.losses.language import NextTokenLoss
@@ -150,6 +150,16 @@ def test_products_stay_in_fp32_in_either_library():
     expected = [x64 @ weight64.T, grad64 @ weight64, 1 + grad64.T @ x64]
     torch.testing.assert_close([each.double() for each in (y, x.grad, sink)], expected, rtol=0, atol=2e-4)
     assert torch.backends.mkldnn.matmul.fp32_precision == before
+
+
+@pytest.mark.parametrize("rows", [5, 768])
+def test_a_layer_added_to_some_columns_matches_autograd(rows):
+    base, x, grad = torch.randn(rows, 700, requires_grad=True), torch.randn(rows, 16), torch.randn(rows, 700)
+    weight, sink = torch.randn(400, 16, requires_grad=True), torch.zeros(400, 16)
+    y = add_linear_(base * 2, slice(100, 500), x.requires_grad_(), weight, sink)
+    plain = base * 2 + torch.nn.functional.pad(x.double() @ weight.double().T, (100, 200)).float()
+    expected = plain, *torch.autograd.grad(plain, (base, x, weight), grad)
+    torch.testing.assert_close((y, *torch.autograd.grad(y, (base, x), grad), sink), expected, rtol=0, atol=3e-4)
 
 
 def swap_large_shards(world):

@@ -35,13 +35,14 @@ from triton.backends.compiler import GPUTarget
 from nemo_aligner.kernels.paged_triton import merge_kernel, split_kernel, store_kernel
 
 sizes = {"PAGE": 64, "KV_HEADS": 8, "CHANNELS": 128, "CHANNEL_BLOCK": 128, "GROUP": 4, "GROUP_BLOCK": 16}
-sizes["SPLIT_BLOCK"] = 64
+sizes |= {"SPLIT_BLOCK": 64, "LEAST_PAGES": 4}
 for dtype in ("*bf16", "*fp32"):
     known = dict.fromkeys(["queries", "k", "v", "merged"], dtype) | dict.fromkeys(["outputs", "masses"], "*fp32")
     known |= dict.fromkeys(["addresses", "table", "positions"], "*i64") | dict.fromkeys(sizes, "constexpr")
     for kernel in (store_kernel, merge_kernel, split_kernel):
         types = {name: known.get(name, "i32") for name in kernel.arg_names}
-        source = triton.compiler.ASTSource(kernel, types, {name: sizes[name] for name in sizes if name in types})
+        aligned = {(n,): [["tt.divisibility", 16]] for n, kind in enumerate(types.values()) if kind.startswith("*")}
+        source = triton.compiler.ASTSource(kernel, types, {x: sizes[x] for x in sizes if x in types}, aligned)
         code = triton.compile(source, GPUTarget("cuda", 90, 32)).asm
         assert code["cubin"]
     # Pages are read 16 bytes at a time, although their address comes from memory.

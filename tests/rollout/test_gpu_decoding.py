@@ -69,6 +69,18 @@ def test_episodes_continue_from_the_cache_when_the_host_runs_ahead(llama, tmp_pa
     agents.assert_plays_on_policy(llama, tmp_path)
 
 
+def test_nothing_is_left_to_do_once_the_last_sequence_has_stopped(llama):
+    def is_busy(world):
+        backend, stopping = open_batcher(llama, world, 2), Stopping(50, 4, tuple(range(10, 200)))
+        backend.runs_ahead = True
+        backend.add([each := Decoding(0, Request(ints([10] * 9), 0, Sampling(), stopping))])
+        while not each.done:  # as the server drives it
+            backend.step()
+        return each.stopped, backend.busy
+
+    assert launch(is_busy, 1) == (True, False)
+
+
 def test_finished_sequences_give_their_pages_back(llama):
     def largest_pool(count, world):
         backend, sizes = open_batcher(llama, world, 2), []

@@ -240,8 +240,6 @@ class PPO(OnlineAlgorithm[PPOSettings]):
 
         def without_gradients() -> None:
             self.add_logprobs(attempts, old=not self.sampler_is_exact)
-            for each in attempts.own if self.sampler_is_exact else ():
-                each.old_logprobs = each.trajectory.logprobs
             with self.timed("logprobs"):
                 found = self.critic.values(attempts.map(lambda each: each.sample))
             values.update(zip(attempts.own, found.own, strict=True))
@@ -276,14 +274,13 @@ class PPO(OnlineAlgorithm[PPOSettings]):
             metrics["init_policy_kl"] = mean(lambda each: kl[each].mean())
             metrics["sequence_kl"] = mean(lambda each: log_ratios[each].sum())
         for each, advantage in advantages.items():
-            assert each.old_logprobs is not None
-            weights = importance_weights(each.old_logprobs, each.trajectory.logprobs, self.importance_cap)
+            weights = importance_weights(each.policy_logprobs, each.trajectory.logprobs, self.importance_cap)
             whitened = spreads["advantages"].whiten(advantage) if ppo.normalize_advantages else advantage
             advantages[each] = whitened * weights
 
         def for_actor(each: Attempt) -> PolicySample:
             its = advantages.get(each, 0 * values[each])
-            return each.sample.extended(PolicySample, old_logprobs=each.old_logprobs, advantages=its)
+            return each.sample.extended(PolicySample, old_logprobs=each.policy_logprobs, advantages=its)
 
         def for_critic(each: Attempt) -> ValueSample | None:
             if each not in returns:

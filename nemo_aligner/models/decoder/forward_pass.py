@@ -62,6 +62,7 @@ class Pass:
     """The rows whose final hidden states are needed. None means all."""
     prepacked: Prepacked | None = None
     postponed: Postponed | None = None
+    """If set, layers leave their weights' gradients here, for whoever set it to compute while ranks communicate."""
     recurrence: Recurrence | None = None
     """What a hybrid model's convolutions and scans run through."""
     own_cache: Any = None

@@ -75,8 +75,6 @@ class TransformersSpec(ModelSpec):
     """Whether its tokens also meet in convolutions or recurrent scans."""
     logit_scale: float = 1.0
     logit_softcap: float | None = None
-    long_from: int | None = None
-    """LongRoPE: the sequence length beyond which other frequencies apply, if the run may exceed it."""
     cuts: tuple[range, ...] = ()
     """Each pipeline stage's layers, if they are not to follow from the costs."""
     twin: "TransformersSpec | None" = field(default=None, compare=False)

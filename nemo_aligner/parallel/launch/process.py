@@ -40,6 +40,8 @@ def join_world(place: Placement, meeting_file: str | None = None) -> Iterator[Wo
         if place.is_local:
             defaults = {name: x for name, x in loopback_variables().items() if name not in os.environ}
             os.environ.update(defaults)
+        if device.type == "cuda":  # so that a collective starts before the product that is to overlap it
+            os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         if meeting_file or place.launcher == "torchrun":
             method = f"file://{meeting_file}" if meeting_file else "env://"
@@ -49,10 +51,10 @@ def join_world(place: Placement, meeting_file: str | None = None) -> Iterator[Wo
     world = World(device, Group(tuple(range(place.size)), place.rank, dist.group.WORLD))
     world.keeps_nccl_local = NCCL_INTERFACE in defaults
     yield world
+    if device.type == "cuda":
+        gc.collect()  # NCCL cannot shut down while CUDA graphs hold its collectives
     # Keep a launcher's group: its store would give a second job in this process the first job's stale addresses.
     if meeting_file:
-        if device.type == "cuda":
-            gc.collect()  # NCCL waits until the CUDA graphs that hold its collectives are gone
         dist.destroy_process_group()
 
 

@@ -20,7 +20,7 @@ from nemo_aligner.kernels.explicit_attention import Variant
 from nemo_aligner.kernels.paged import PagedAttention
 from nemo_aligner.kernels.recurrence import StepRecurrence, TreeRecurrence
 from nemo_aligner.models.decoder.base import Stage
-from nemo_aligner.rollout.builtin.cache import KVCache, Pages, PageTable
+from nemo_aligner.rollout.builtin.cache import FIRST_PAGE, KVCache, Pages, PageTable
 from nemo_aligner.rollout.builtin.graphs import Graphs, can_capture
 from nemo_aligner.rollout.builtin.kept import KeptSequences
 from nemo_aligner.rollout.builtin.scheduling import ContinuousBatching
@@ -42,7 +42,7 @@ class Batcher(ContinuousBatching[Pages]):
         super().__init__(model, slots, stop)
         shares = layout.share_prefixes and model.spec.shares_prefixes
         self.limits = Limits(layout.token_budget(self.mesh.device), share=shares)
-        self.graphs = Graphs(model, self._step) if can_capture(model) else None
+        self.graphs = Graphs(model) if can_capture(model) else None
         self.cache = KVCache(self.mesh.device)
         self.table = PageTable(self.cache, self.mesh.device)
         self._free_cache()
@@ -53,7 +53,8 @@ class Batcher(ContinuousBatching[Pages]):
         """A hybrid model's states: one tensor for each convolution and scan, with a row for each live sequence."""
         self.prompts: dict[bytes, _Prompt] = {}
         self.kept = KeptSequences(self.slots)
-        self._is_fresh = True
+        if self.graphs:
+            self.graphs.weights_may_move = True
 
     @property
     def awaits_more(self) -> bool:
@@ -76,14 +77,12 @@ class Batcher(ContinuousBatching[Pages]):
         super()._keep(rows, on_device)
 
     def _decode(self) -> Tensor:
-        if self.graphs and self._is_fresh:
-            self.graphs.follow_weights()
-        self._is_fresh = False
-        return (self.graphs or self._step)(self.table.advance(self.last_tokens))
+        inputs = self.table.advance(self.last_tokens)
+        return self.graphs.run(self._step, inputs) if self.graphs else self._step(inputs)
 
     def _step(self, inputs: Tensor) -> Tensor:
-        tokens, positions = inputs[:, :2].T.contiguous()
-        attention, recurrence = PagedAttention(inputs[:, 2:], positions), StepRecurrence(self.recurrent)
+        tokens, positions = inputs[:, :FIRST_PAGE].T.contiguous()
+        attention, recurrence = PagedAttention(inputs[:, FIRST_PAGE:], positions), StepRecurrence(self.recurrent)
 
         def attend(
             layer: int,

@@ -11,6 +11,9 @@ from torch import Tensor
 from nemo_aligner.batch.device import to_device
 from nemo_aligner.kernels.paged import PAGE, Pool
 
+TOKEN, POSITION, FIRST_PAGE = range(3)
+"""The columns of a decoding step's inputs. Each row is a live sequence, and ends in its pages."""
+
 
 class Page:
     """A place in every layer's pool. It is free again once no sequence refers to it."""
@@ -86,43 +89,45 @@ class KVCache:
 
 
 class PageTable:
-    """On the device, a row for each live sequence: its next position, then its pages. The host sends only changes."""
+    """On the device, the inputs of the next decoding step. The host sends only what changes."""
 
     def __init__(self, cache: KVCache, device: torch.device) -> None:
         self._cache, self._device = cache, device
         self._sequences: list[Pages] = []
         self._positions = np.zeros(0, np.int64)
-        self._rows = torch.zeros(0, 1, dtype=torch.int64, device=device)
+        self._rows = torch.zeros(0, FIRST_PAGE, dtype=torch.int64, device=device)
 
     def add(self, sequences: Collection[Pages], lengths: Sequence[int]) -> None:
         self._widen(max(map(len, sequences)))
         rows = np.zeros((len(sequences), self._rows.shape[1]), np.int64)
         for row, pages, length in zip(rows, sequences, lengths, strict=True):
-            row[: 1 + len(pages)] = length, *(page.place for page in pages)
+            row[POSITION : FIRST_PAGE + len(pages)] = length, *(page.place for page in pages)
         self._sequences += sequences
         self._positions = np.concatenate([self._positions, lengths])
         self._rows = torch.cat([self._rows, to_device(torch.from_numpy(rows), self._device)])
 
     def keep(self, rows: list[int], on_device: Tensor) -> None:
         self._sequences, self._positions = [self._sequences[row] for row in rows], self._positions[rows]
-        self._rows = self._rows[:, : 1 + max(map(len, self._sequences), default=0)].index_select(0, on_device)
+        width = FIRST_PAGE + max(map(len, self._sequences), default=0)
+        self._rows = self._rows[:, :width].index_select(0, on_device)
 
     def advance(self, tokens: Tensor) -> Tensor:
-        """Make room for one more token in each sequence. Returns the rows for that step, each with its token first."""
+        """Make room for one more token in each sequence. Returns the inputs of the step that runs `tokens`."""
         if len(full := np.flatnonzero(self._positions % PAGE == 0)):
-            columns, pages = 1 + self._positions[full] // PAGE, [self._cache.new_page() for _ in full]
+            indices, pages = self._positions[full] // PAGE, [self._cache.new_page() for _ in full]
             for row, page in zip(full, pages, strict=True):
                 self._sequences[row].append(page)
             self._cache.commit()
-            self._widen(int(columns.max()))
-            changes = np.stack([full, columns, [page.place for page in pages]])
+            self._widen(int(indices.max()) + 1)
+            changes = np.stack([full, FIRST_PAGE + indices, [page.place for page in pages]])
             *where, places = to_device(torch.from_numpy(changes), self._device)
             self._rows.index_put_(where, places)
-        inputs = torch.cat([tokens[:, None], self._rows], 1)
-        self._rows[:, 0].add_(1)
+        self._rows[:, TOKEN] = tokens
+        inputs = self._rows.clone()
+        self._rows[:, POSITION].add_(1)
         self._positions += 1
         return inputs
 
     def _widen(self, pages: int) -> None:
-        if (missing := 1 + pages - self._rows.shape[1]) > 0:
+        if (missing := FIRST_PAGE + pages - self._rows.shape[1]) > 0:
             self._rows = F.pad(self._rows, (0, missing))

@@ -1,6 +1,8 @@
 """Decoding steps as CUDA graphs. Launching a step's kernels one by one takes longer than running them."""
 
+import gc
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 
 import torch
@@ -11,6 +13,7 @@ from nemo_aligner.kernels.paged import kernel_agrees
 from nemo_aligner.models.decoder.base import Stage
 from nemo_aligner.models.decoder.block import Block
 from nemo_aligner.models.decoder.experts import waits_for_device
+from nemo_aligner.rollout.builtin.cache import FIRST_PAGE
 
 Step = Callable[[Tensor], Tensor]
 """One decoding step, from the rows of `PageTable.advance` to final hidden states. Running it twice is harmless."""
@@ -32,9 +35,14 @@ def can_capture(model: Stage) -> bool:
 class CudaGraph:
     def __init__(self, work: Callable[[], Tensor], other: "CudaGraph | None") -> None:
         """Capture `work`. The graph shares the memory pool of `other`, since only one runs at a time."""
-        self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph, other._graph.pool() if other else None, capture_error_mode="thread_local"):
-            self._output = work()
+        self._graph, pool = torch.cuda.CUDAGraph(), other._graph.pool() if other else None
+        with ExitStack() as stack:
+            if gc.isenabled():  # collecting an old graph would spoil the capture
+                gc.disable()
+                stack.callback(gc.enable)
+            stack.callback(torch.cuda.set_stream, torch.cuda.current_stream())  # a spoilt capture does not restore it
+            with torch.cuda.graph(self._graph, pool, capture_error_mode="thread_local"):
+                self._output = work()
 
     def replay(self) -> Tensor:
         self._graph.replay()
@@ -48,51 +56,59 @@ class Graphs:
     ranks capture, replay and give up together.
     """
 
-    def __init__(self, model: Stage, step: Step) -> None:
-        self._model, self._step, self._ranks = model, step, model.mesh.tp
+    def __init__(self, model: Stage) -> None:
+        self._model, self._ranks = model, model.mesh.tp
         self._graphs: dict[tuple[int, int], tuple[Tensor, CudaGraph]] = {}
         self._addresses: list[int] = []
         self._is_trusted: bool | None = None
+        self.weights_may_move = True
+        """Set it between rollouts. Sharded weights are gathered anew for each, and graphs hold their addresses."""
 
-    def follow_weights(self) -> None:
-        """Drop the graphs if a weight has moved, as sharded ones do. Call it before each rollout. It is collective."""
-        before, self._addresses = self._addresses, [weight.data_ptr() for weight in self._model.parameters()]
-        if not self._on_all_ranks(before == self._addresses):
-            self._graphs.clear()
-
-    def __call__(self, inputs: Tensor) -> Tensor:
+    def run(self, step: Step, inputs: Tensor) -> Tensor:
+        """Every call must give the same `step`."""
+        if self.weights_may_move:
+            before, self._addresses = self._addresses, [weight.data_ptr() for weight in self._model.parameters()]
+            if not self._on_all_ranks(before == self._addresses):
+                self._graphs.clear()
+            self.weights_may_move = False
         if self._is_trusted is None:
-            self._is_trusted = self._check(inputs)
-        return self._replay(inputs) if self._is_trusted else self._step(inputs)
+            self._is_trusted = self._check(step, inputs)
+        return self._replay(step, inputs) if self._is_trusted else step(inputs)
 
     def _on_all_ranks(self, holds: bool) -> bool:
         return all(self._ranks.gather_objects(holds))
 
-    def _check(self, inputs: Tensor) -> bool:
+    def _check(self, step: Step, inputs: Tensor) -> bool:
         """Try the first capture, and only if it worked on all ranks, the first replay."""
-        expected = self._step(inputs)
+        expected = step(inputs)
 
         def captured() -> Tensor:
-            self._graph_for(inputs)
+            self._graph_for(step, inputs)
             return expected
 
         def passes(name: str, trial: Callable[[], Tensor]) -> bool:
             return self._on_all_ranks(agrees(name, trial, lambda: expected))
 
-        return passes("capturing a CUDA graph", captured) and passes("a CUDA graph", partial(self._replay, inputs))
+        return passes("capturing a CUDA graph", captured) and passes("a CUDA graph", lambda: self._replay(step, inputs))
 
-    def _graph_for(self, inputs: Tensor) -> tuple[Tensor, CudaGraph]:
-        """A graph, and the buffer that it reads its inputs from. A padding row is all zeros."""
-        rows, pages = (1 << (size - 1).bit_length() for size in (len(inputs), inputs.shape[1] - 2))
+    def _graph_for(self, step: Step, inputs: Tensor) -> tuple[Tensor, CudaGraph]:
+        """A graph, and the buffer that it reads its inputs from."""
+        rows, pages = (1 << (size - 1).bit_length() for size in (len(inputs), inputs.shape[1] - FIRST_PAGE))
         if (rows, pages) not in self._graphs:
-            # Capture on padding rows only, so that the self-check notices if a replay ignores its new inputs.
-            work = partial(self._step, buffer := inputs.new_zeros(rows, 2 + pages))
-            work()  # warm-up: compiling and the fast kernels' self-checks cannot be captured
+            buffer = inputs.new_empty(rows, FIRST_PAGE + pages)
+            step(_filled(buffer, inputs))  # compiling and the kernels' self-checks cannot be captured
             other = next((graph for _, graph in self._graphs.values()), None)
-            self._graphs[rows, pages] = buffer, CudaGraph(work, other)
+            # Capture on padding rows only, so that the self-check notices if a replay ignores its new inputs.
+            self._graphs[rows, pages] = buffer, CudaGraph(partial(step, buffer.zero_()), other)
         return self._graphs[rows, pages]
 
-    def _replay(self, inputs: Tensor) -> Tensor:
-        buffer, graph = self._graph_for(inputs)
-        buffer.zero_()[: len(inputs), : inputs.shape[1]] = inputs
+    def _replay(self, step: Step, inputs: Tensor) -> Tensor:
+        buffer, graph = self._graph_for(step, inputs)
+        _filled(buffer, inputs)
         return graph.replay()[: len(inputs)].clone()
+
+
+def _filled(buffer: Tensor, inputs: Tensor) -> Tensor:
+    """A padding row is all zeros, and so writes to the cache's spare page."""
+    buffer.zero_()[: len(inputs), : inputs.shape[1]] = inputs
+    return buffer

@@ -142,5 +142,7 @@ class ContinuousBatching(Backend, Generic[C]):
             for row, each in enumerate(self.live)
             if not (each.stopped or each.cancelled) and len(each.tokens) + unread < each.request.stopping.max_new_tokens
         ]
+        if self._unread and all(each.done for each in self._unread.sequences):
+            self._unread = None  # nobody needs these tokens, or will call `step` for them
         if len(staying) < len(self.live):
             self._keep(staying, to_device(torch.tensor(staying, dtype=torch.int64), self.mesh.device))

@@ -85,7 +85,7 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
             self.server(url, "generation", f"model.{settings.section}.generation_url") if url else None
         )
         is_own = settings.sampler.is_builtin and not settings.rollout.max_staleness
-        self.sampler_is_exact = is_own and self.dtype == torch.float32
+        self.sampler_is_exact = is_own and self.dtype == torch.float32 and not self.source.info.long_from
         """Whether the sampler's log-probs are the trainer's, up to fp32 rounding."""
         self.importance_cap = None if self.sampler_is_exact else settings.rollout.importance_cap
 

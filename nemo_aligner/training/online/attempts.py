@@ -51,6 +51,7 @@ class Attempt:
     advantage: float = 1.0
     """The advantage of the whole response. Set by the methods that compare responses within a group."""
     old_logprobs: Tensor | None = None
+    """The trainer's log-probs before the step's updates, if a pass has computed them."""
     reference_logprobs: Tensor | None = None
 
     def to_json(self) -> dict[str, Any]:
@@ -70,9 +71,14 @@ class Attempt:
     def counts(self) -> bool:
         return self.reward is not None and not self.masked
 
+    @property
+    def policy_logprobs(self) -> Tensor:
+        """The old log-probs, or else the sampler's."""
+        return self.trajectory.logprobs if self.old_logprobs is None else self.old_logprobs
+
     def log_ratio(self) -> Tensor:
-        assert self.old_logprobs is not None and self.reference_logprobs is not None
-        return self.old_logprobs - self.reference_logprobs
+        assert self.reference_logprobs is not None
+        return self.policy_logprobs - self.reference_logprobs
 
     def to_train(self) -> RolloutSample:
         return self.sample.extended(
@@ -85,7 +91,7 @@ class Attempt:
 
     def outcome(self) -> "Outcome":
         done, gap = self.trajectory, None
-        if self.old_logprobs is not None and self.old_logprobs is not done.logprobs:
+        if self.old_logprobs is not None:
             gap = (done.logprobs - self.old_logprobs).abs().max().item()
         return Outcome(
             prompt_length=len(done.sample.prompt),
