@@ -1,9 +1,9 @@
 """Settings for a model's parallel layout, batch sizes and optimiser."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import torch
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from nemo_aligner.config.settings import Rate, Settings
 from nemo_aligner.models.lora.settings import PeftSettings
@@ -13,16 +13,27 @@ _MEGATRON_TUNING = ("transformer_engine", "activations_checkpoint_method", "acti
 
 
 class ScheduleSettings(Settings):
-    name: Literal["CosineAnnealing"] = "CosineAnnealing"
-    """The schedule: linear warm-up, then cosine decay. Remove it with `~model.optim.sched` for a constant rate."""
+    name: Literal["CosineAnnealing", "linear", "cosine", "constant_with_warmup"] = "CosineAnnealing"
+    """What follows the linear warm-up: NeMo's `CosineAnnealing`, or one of Transformers' schedules. Remove the schedule
+    with `~model.optim.sched` for a constant rate.
+    """
     warmup_steps: NonNegativeInt | None = None
-    """Number of warm-up updates. Unset: a tenth of the updates, and at most 10."""
+    """Number of warm-up updates. Unset: with `CosineAnnealing` a tenth of the updates, and at most 10; else 0."""
+    warmup_ratio: Annotated[float, Field(ge=0, le=1)] | None = None
+    """The fraction of the updates that warm up, rounded up. It replaces `warmup_steps`."""
     constant_steps: NonNegativeInt = 0
     """Number of updates spent at `min_lr` at the end."""
     min_lr: NonNegativeFloat | None = None
-    """The learning rate that the decay ends at. Unset: a tenth of `lr`."""
+    """The learning rate that the decay ends at. Unset: with `CosineAnnealing` a tenth of `lr`; else 0."""
     max_steps: PositiveInt | None = None
     """Length of the schedule, in updates. Unset: the length of the run."""
+
+    @property
+    def decays(self) -> bool:
+        return self.name != "constant_with_warmup"
+
+    def unused(self) -> list[str]:
+        return ["warmup_steps"] * (self.warmup_ratio is not None) + ["constant_steps", "min_lr"] * (not self.decays)
 
 
 class OptimizerSettings(Settings):
