@@ -1,6 +1,6 @@
 """The job's ranks, arranged as tensor x context x data x pipeline."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from signal import Signals
 from typing import Any
@@ -49,6 +49,8 @@ class World:
         self.group = group or Group()
         self.signals: Sequence[Signals] = ()
         """The stop signals that this rank has received, if its work handles any."""
+        self.ask_caller: Callable[..., Any] = lambda *question: None
+        """Calls `launch`'s `answer` in the process that launched the job. Of local ranks, only the first can."""
         self.keeps_nccl_local = False
         """Whether joining this job restricted NCCL to the loopback interface, where the user had chosen none."""
         self._groups = {self.group.members: self.group.handle}

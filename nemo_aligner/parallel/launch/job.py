@@ -5,7 +5,7 @@ import signal
 import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -33,18 +33,25 @@ def world_size(devices: int | None, nodes: int | None = None) -> int:
     return devices or 1
 
 
-def launch(work: Callable[[World], T], size: int, stop_on: Collection[signal.Signals] = ()) -> T:
+def launch(
+    work: Callable[[World], T],
+    size: int,
+    stop_on: Collection[signal.Signals] = (),
+    answer: Callable[..., Any] = lambda *question: None,
+) -> T:
     """Run `work` on every rank. Returns this rank's result or, if the ranks were started here, rank 0's.
 
-    `work` handles the signals in `stop_on` itself, so they are forwarded to local ranks.
+    `work` handles the signals in `stop_on` itself, so they are forwarded to local ranks. `answer` stays in this
+    process, and serves `World.ask_caller`.
     """
     place = read_placement()
     if place is None and size > 1:
-        return run_local_ranks(work, size, stop_on)
+        return run_local_ranks(work, size, stop_on, answer)
     place = place or Placement()
     if place.local_size > 1 and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, min(torch.get_num_threads(), (os.cpu_count() or 1) // place.local_size)))
     with _stopping_with_agent(), join_world(place) as world, failing_together(world.group, place):
+        world.ask_caller = answer
         return work(world)
 
 

@@ -11,12 +11,13 @@ import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from nemo_aligner.errors import AlignerError, InputError
+from nemo_aligner.errors import AlignerError
 from nemo_aligner.launcher import Placement
+from nemo_aligner.parallel.launch.handover import hiding_unguarded_script, pack, unpack
 from nemo_aligner.parallel.launch.lifeline import SETTLE_SECONDS, as_reported
 from nemo_aligner.parallel.launch.process import join_world
 from nemo_aligner.parallel.launch.signals import handling, leave_ctrl_c_to_parent, quitting_at_second_ctrl_c
@@ -25,11 +26,16 @@ from nemo_aligner.parallel.mesh import World
 T = TypeVar("T")
 
 
-def run_local_ranks(work: Callable[[World], T], size: int, stop_on: Collection[signal.Signals]) -> T:
-    try:
-        payload = pickle.dumps(work)
-    except (pickle.PicklingError, AttributeError, TypeError) as error:
-        raise InputError(f"cannot hand the job to {size} ranks ({error}); define functions at module level") from None
+class _Question(NamedTuple):
+    """What the first rank sends through `World.ask_caller`. It then waits for the answer."""
+
+    arguments: tuple[Any, ...]
+
+
+def run_local_ranks(
+    work: Callable[[World], T], size: int, stop_on: Collection[signal.Signals], answer: Callable[..., Any]
+) -> T:
+    payload = pack(work)
     # A fork server imports torch once for all ranks and, unlike this process, has no threads or CUDA state to break.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["nemo_aligner.parallel.launch.preload"])
@@ -46,23 +52,24 @@ def run_local_ranks(work: Callable[[World], T], size: int, stop_on: Collection[s
     with tempfile.TemporaryDirectory(prefix="nemo-aligner-") as folder:
         try:
             for rank in range(size):
-                reader, writer = context.Pipe(duplex=False)
+                ours, theirs = context.Pipe()
                 place = Placement(rank=rank, size=size, local_rank=rank, local_size=size)
-                arguments = (payload, place, f"{folder}/store", threads, dict(os.environ), writer)
+                arguments = (payload, place, f"{folder}/store", threads, dict(os.environ), theirs)
                 process = context.Process(target=_rank_main, args=arguments)
-                process.start()
-                writer.close()
+                with hiding_unguarded_script():
+                    process.start()
+                theirs.close()
                 processes.append(process)
-                pipes.append(reader)
+                pipes.append(ours)
             with handling(stop_on, quitting_at_second_ctrl_c(pass_on)):
-                return _first_result(processes, pipes)
+                return _first_result(processes, pipes, answer)
         finally:
             for process in processes:
                 process.kill()
                 process.join()
 
 
-def _first_result(processes: list[Any], pipes: list[Connection]) -> Any:
+def _first_result(processes: list[Any], pipes: list[Connection], answer: Callable[..., Any]) -> Any:
     """Wait for all ranks and return rank 0's result. Raises the earliest failure, as it causes the later ones."""
     results: dict[int, Any] = {}
     failures: list[tuple[float, int]] = []
@@ -72,12 +79,17 @@ def _first_result(processes: list[Any], pipes: list[Connection]) -> Any:
         for pipe in ready:
             rank = pipes.index(pipe)  # type: ignore[arg-type]
             try:
-                failed_at, results[rank] = pickle.loads(pipes[rank].recv_bytes())
-            except EOFError:
+                message = pickle.loads(pipes[rank].recv_bytes())
+            except (EOFError, ConnectionError):
                 processes[rank].join()
                 code = processes[rank].exitcode
                 how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
                 raise AlignerError(f"rank {rank} {how}") from None
+            if isinstance(message, _Question):
+                with suppress(ConnectionError):  # the rank has died, which the next read reports
+                    pipes[rank].send(answer(*message.arguments))
+                continue
+            failed_at, results[rank] = message
             if failed_at:
                 failures.append((failed_at, rank))
     if failures:
@@ -86,16 +98,22 @@ def _first_result(processes: list[Any], pipes: list[Connection]) -> Any:
 
 
 def _rank_main(
-    payload: bytes, place: Placement, meeting_file: str, threads: int, environment: dict[str, str], pipe: Connection
+    payload: list[bytes], place: Placement, meeting_file: str, threads: int, variables: dict[str, str], pipe: Connection
 ) -> None:
+    def ask(*arguments: Any) -> Any:
+        pipe.send(_Question(arguments))
+        return pipe.recv()
+
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     leave_ctrl_c_to_parent()
-    os.environ.update(environment)
+    os.environ.update(variables)
     torch.set_num_threads(threads)
     outcome: tuple[float | None, Any]
     try:
         with join_world(place, meeting_file) as world:
-            outcome = None, pickle.loads(payload)(world)
+            if world.group.is_first:
+                world.ask_caller = ask
+            outcome = None, unpack(payload)(world)
             world.group.gather_objects(None)  # a barrier, so that no rank disconnects while another still needs it
     except Exception as error:
         outcome = time.time(), error if isinstance(error, OSError) else as_reported(error, place.rank)
