@@ -1,6 +1,5 @@
 """Saves and loads a run's checkpoints, and chooses which to resume from and which to keep."""
 
-import difflib
 import math
 import re
 import shutil
@@ -26,7 +25,7 @@ from nemo_aligner.parallel.launch.process import side_group
 from nemo_aligner.parallel.pieces import Piece
 from nemo_aligner.runs import checksums
 from nemo_aligner.runs.names import CHECKPOINTS
-from nemo_aligner.runs.settings import ExperimentSettings, Monitor
+from nemo_aligner.runs.settings import ExperimentSettings
 from nemo_aligner.runs.state import DamagedState, RunState, dump_state, read_state
 from nemo_aligner.runs.tensor_store import find_unreadable, load_pieces, save_pieces
 
@@ -111,7 +110,7 @@ class Checkpoints:
     def __init__(self, run_folder: Path, settings: ExperimentSettings, ranks: Group) -> None:
         self.folder, self.settings, self.ranks = run_folder / CHECKPOINTS, settings, ranks
         self.keep = settings.checkpoint_callback_params
-        self.monitor = Monitor.of(self.keep.monitor, self.keep.mode)
+        self.monitor = settings.checkpoint_monitor()
         self._background = _Background()
         self.damaged: list[Path] = []
         """The damaged checkpoints that `to_resume` skipped."""
@@ -218,16 +217,20 @@ class Checkpoints:
             self._prune()
         log.info("saved %s", target)
 
-    def check_monitor(self, metrics: Metrics) -> None:
-        """Refuse a `monitor` that is not logged, once other metrics with its prefix are."""
-        names = [name.replace("/", "_") for name in metrics]
-        monitor = self.monitor.name
-        prefix = next((each for each in ("train_", "val_", "rollout_") if monitor.startswith(each)), "")
-        if monitor not in names and any(name.startswith(prefix) for name in names):
-            nearest = difflib.get_close_matches(monitor, names, n=1, cutoff=0)[0]
-            raise InputError(
-                f"exp_manager.checkpoint_callback_params.monitor={monitor} is not logged. Did you mean '{nearest}'?"
-            )
+    def is_new_best(self, metrics: Metrics) -> bool:
+        """Whether a step with these metrics beats every checkpoint. Collective."""
+        self._background.wait()
+        best = self.ranks.first_does(lambda: max(map(self._saved_merit, self._saved()), default=-math.inf))
+        return self._merit(metrics) > best
+
+    def best(self) -> Path | None:
+        """The undamaged checkpoint with the best `monitor`, and the earliest of equals. Collective."""
+        ranked = self.ranks.first_does(lambda: [x for x in self._best_first() if self._saved_merit(x) > -math.inf])
+        for checkpoint in ranked:
+            if (damage := find_damage(checkpoint, self.ranks)) is None:
+                return checkpoint
+            log.warning("%s is damaged, so it is not exported: %s", checkpoint, damage)
+        return None
 
     def path(self, step: int) -> Path:
         return checkpoint_path(self.folder.parent, step)
@@ -238,17 +241,23 @@ class Checkpoints:
     def _saved(self) -> list[Path]:
         return saved_checkpoints(self.folder.parent)
 
-    def _prune(self) -> None:
-        def merit(checkpoint: Path) -> float:
-            try:
-                metrics = read_state(checkpoint).metrics
-            except InputError:
-                return -math.inf
-            return metrics[name] * self.monitor.sign if (name := self.monitor.among(metrics)) else -math.inf
+    def _merit(self, metrics: Metrics) -> float:
+        return metrics[name] * self.monitor.sign if (name := self.monitor.among(metrics)) else -math.inf
 
+    def _saved_merit(self, checkpoint: Path) -> float:
+        try:
+            return self._merit(read_state(checkpoint).metrics)
+        except InputError:
+            return -math.inf
+
+    def _best_first(self) -> list[Path]:
+        return sorted(self._saved(), key=self._saved_merit, reverse=True)
+
+    def _prune(self) -> None:
         newest_first = self._saved()[::-1]
         if self.keep.save_top_k >= 0:
-            kept = {newest_first[0], *sorted(newest_first, key=merit, reverse=True)[: self.keep.save_top_k]}
+            kept = {newest_first[0], *sorted(newest_first, key=self._saved_merit, reverse=True)[: self.keep.save_top_k]}
+            kept.update(self._best_first()[:1] if self.keep.save_best_model else ())
             spare = newest_first[1:2] if len(kept) == 1 else []  # a fallback, in case the newest is damaged
             for checkpoint in set(newest_first) - kept - set(spare):
                 remove_checkpoint(checkpoint)

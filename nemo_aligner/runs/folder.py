@@ -121,7 +121,7 @@ class RunFolder:
         results = [self.path / x for x in (MODEL, ADAPTER, self.record.archive) if x and has_content(self.path / x)]
         if not results:
             return None
-        step = self.record.exported.step if self.record.exported else 0
+        step = self.record.exported.step_of_weights if self.record.exported else 0
         earlier = _unused(self.path / EARLIER / f"step_{step:08}")
         earlier.mkdir(parents=True)
         write_record(earlier, self.record)

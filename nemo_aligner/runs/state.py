@@ -59,8 +59,18 @@ class RunState:
     """For each step at which a resumed run changed keys, the values that those keys had up to that step."""
     precision: str | None = None
     """The name of the dtype that the latest step computed in."""
+    scores: dict[str, list[float]] = field(default_factory=dict)
+    """The value at each validation of the metric that early stopping monitors, under that metric's name."""
+    ended_by: str | None = None
+    """What ended the run at this step: `early_stopping`, or a callback's method, such as `Stop.on_step`."""
+    best_step: int | None = None
+    """In an export's state, the step whose weights `save_best_model` chose."""
     encoding_version: int = 1
     format_version: int = FORMAT_VERSION
+
+    @property
+    def step_of_weights(self) -> int:
+        return self.step if self.best_step is None else self.best_step
 
 
 _STATE = TypeAdapter(RunState)

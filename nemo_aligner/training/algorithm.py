@@ -63,6 +63,10 @@ class Given:
     expert: Rows | None = None
     loss: Callable[..., Any] | None = None
     tools: GivenTools = GivenTools()
+    hooks: Collection[str] = ()
+    """The methods that the caller's callbacks have, such as `on_step`."""
+    base_name: str | None = None
+    """The start model's own name, if its folder was made from loaded objects and only links to those weights."""
     inspector: Callable[["Algorithm[Any, Any]", str, Record, Any], None] | None = None
     """A callback that the `inspect` command sets, to see each usable row's split, record and item. When it is set,
     nothing will be trained, so the algorithm need not require a reward or expert data.
@@ -130,6 +134,7 @@ class Algorithm(ABC, Generic[C, Item]):
         if "train" not in self.records:
             raise InputError("no training data was given; pass --train FILE")
         files = ModelFiles(settings.pretrained_checkpoint.required())
+        files.location = given.base_name or files.location
         self.source = self.open_policy(files, settings)
         check_training(settings.model, self.source, world.group.size)
         self.settings = self.with_learning_rates(settings, given, self.source.info)

@@ -30,8 +30,11 @@ from nemo_aligner.training.settings import RunSettings, default_settings
 _NAMED = re.compile(r"gpt_(sft|knowledge_distillation|\w+_actor)")
 
 
-def export(algorithm: Algorithm[Any, Any], folder: RunFolder, state: RunState) -> None:
-    """Write the trained model, its tokenizer and its card into the run's folder. Collective."""
+def export(algorithm: Algorithm[Any, Any], folder: RunFolder, state: RunState, best: RunState | None = None) -> None:
+    """Write the trained model, its tokenizer and its card into the run's folder. Collective.
+
+    `best` is the state of the step that `save_best_model` chose, whose weights the engine must hold.
+    """
     engine, settings = algorithm.checkpointed["model"], algorithm.settings
     source, dtype = engine.source, getattr(torch, settings.exp_manager.export_dtype or str(state.precision))
     weights, ranks = FinalWeights(engine, algorithm.world, dtype), algorithm.world.group
@@ -40,7 +43,9 @@ def export(algorithm: Algorithm[Any, Any], folder: RunFolder, state: RunState) -
 
         def make_drafts() -> dict[str, Path]:
             with explaining_failure(folder.model):
-                return stack.enter_context(folder.exporting(state, names))
+                return stack.enter_context(
+                    folder.exporting(replace(state, best_step=best.step if best else None), names)
+                )
 
         drafts, adapter = ranks.first_does(make_drafts), weights.adapter()
         write_final_weights(drafts[MODEL], folder.model, weights, ranks)
@@ -48,7 +53,7 @@ def export(algorithm: Algorithm[Any, Any], folder: RunFolder, state: RunState) -
             return
         if source.info.has_adapters:
             write_adapter(drafts[ADAPTER], source, adapter, settings.model.peft.dropout)
-        _write_small_files(algorithm, state, drafts, dtype)
+        _write_small_files(algorithm, best or state, drafts, dtype)
     write_missing_archive(folder)
 
 

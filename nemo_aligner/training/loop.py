@@ -23,9 +23,11 @@ from nemo_aligner.runs.checkpoints import Checkpoints, read_saved_tensors
 from nemo_aligner.runs.folder import RunFolder
 from nemo_aligner.runs.logs import Example, Log, open_logs
 from nemo_aligner.runs.report.live import LiveReport
+from nemo_aligner.runs.state import RunState, read_state
 from nemo_aligner.training import resuming
 from nemo_aligner.training.algorithm import Algorithm, Report, Step
 from nemo_aligner.training.divergence import Diverged, DivergenceCheck
+from nemo_aligner.training.ending import EARLY_STOPPING, Ending, check_validations
 from nemo_aligner.training.export import export, write_missing_archive
 from nemo_aligner.training.progress import progress
 from nemo_aligner.training.result import Result, finished, stopped_early
@@ -56,6 +58,7 @@ class Loop:
             len(train.items), algorithm.batch_size, loop.limit_train_batches, data.drop_last, seed, train.shares
         )
         self.checkpoints = Checkpoints(folder.path, self.settings.exp_manager, self.ranks)
+        check_validations(self.settings, has_sets=any(self._validation_sets()))
         self.state = resuming.initial_state(algorithm)
         self.logs: list[Log] = []
         self.page: LiveReport | None = None
@@ -65,13 +68,18 @@ class Loop:
     def run(self) -> Result:
         checkpoint, fresh, done = self.checkpoints.to_resume(), self.state, self.folder.exported
         self.state = resuming.state_to_go_on_from(self.algorithm, fresh, self.folder, checkpoint)
-        total = self._total_steps()
+        Ending(self.algorithm, self.state).reconsider(done, checkpoint)
+        total = self.state.step if self.state.ended_by else self._total_steps()
         is_finished = not self.checkpoints.damaged and resuming.is_finished(self.folder, fresh, total, checkpoint)
         will_train = self.state.step < total and not is_finished
         if checkpoint and not is_finished:
             log.info("resuming from %s", checkpoint)
         self.state = resuming.with_this_commands_settings(self.state, fresh, will_train)
-        if (checkpoint or done) and not will_train:
+        self.ending = Ending(self.algorithm, self.state)
+        if self.state.ended_by:
+            way = "raise its patience" if self.state.ended_by == EARLY_STOPPING else "leave that callback out"
+            log.info("%s has ended the run, so nothing is trained; to go on, %s", self.state.ended_by, way)
+        elif (checkpoint or done) and not will_train:
             log.info("the run is at its limit, so nothing is trained; to go on, raise %s", self.settings.limit_keys)
         if done and is_finished:
             self.ranks.first_does(lambda: write_missing_archive(self.folder))
@@ -118,19 +126,36 @@ class Loop:
                 stack.callback(each.close)
             if state.unlogged is not None:
                 self._record(state.metrics, state.unlogged, validate=True)
+                if self._is_new_best() or (state.ended_by and state.unlogged is None):
+                    self._save(is_last=bool(state.ended_by))
             if not self.stop.is_signalled():
                 self._train(total)
             if state.step == first_step:
                 self.divergence.check_weights()  # no step ran, so the checkpoint's weights are still unchecked
 
-        is_unfinished = state.step < total or self.stop.by_signal
+        is_unfinished = (state.step < total and not state.ended_by) or self.stop.by_signal
         # Without checkpoints, what has been trained would be lost unless it is exported.
         if is_unfinished and (manager.create_checkpoint_callback or state.step == first_step):
             return self._stopped(total)
         if stopped := self.stop.reason if is_unfinished else None:
             log.info("stopped by %s at step %d of %d", stopped, state.step, total)
-        export(self.algorithm, self.folder, state)
+        if state.ended_by and state.step < total:
+            log.info("ended by %s at step %d of %d", state.ended_by, state.step, total)
+        export(self.algorithm, self.folder, state, self._load_best())
         return finished(self.folder, state, self.ranks, stopped)
+
+    def _is_new_best(self) -> bool:
+        """Whether the step that was just validated needs a checkpoint for `save_best_model`."""
+        is_wanted = self.checkpoints.keep.save_best_model and self.state.unlogged is None
+        return is_wanted and not self.divergence.is_in_doubt and self.checkpoints.is_new_best(self.state.metrics)
+
+    def _load_best(self) -> RunState | None:
+        """With `save_best_model`, put the best checkpoint's weights into the policy, and return that step's state."""
+        if not (checkpoint := self.checkpoints.keep.save_best_model and self.checkpoints.best()):
+            return None
+        if (best := read_state(checkpoint)).step != self.state.step:
+            self.checkpoints.load(checkpoint, best, {"model": self.algorithm.checkpointed["model"]})
+        return best
 
     @contextmanager
     def _explaining_divergence(self) -> Iterator[None]:
@@ -214,41 +239,51 @@ class Loop:
             interval = max(int(interval * self.order.steps_per_epoch + 1e-9), 1)
         return bool(interval) and self.state.step % interval == 0
 
+    @property
+    def _save_interval(self) -> int | float:
+        loop = self.settings.loop
+        return loop.val_check_interval if loop.save_interval is None else loop.save_interval
+
     def _train(self, total: int) -> None:
         state, loop = self.state, self.settings.loop
-        save_interval = loop.val_check_interval if loop.save_interval is None else loop.save_interval
         batches = self._batches(state.position)
         with progress(self.settings.section, state.step, total, self.ranks.is_first) as advance:
-            while state.step < total:
+            while state.step < total and not state.ended_by:
                 report, metrics = self._step(*next(batches), is_last=state.step + 1 == total)
                 advance(state.step, metrics)
                 self.folder.confirm()
                 self.checkpoints.raise_failure()
-                stops, ends = self.stop.check(), state.step == total
-                is_due = self._is_due(save_interval) and not self.divergence.is_in_doubt
+                self.ending.tell("on_step", metrics)
+                stops, ends = self.stop.check(), state.step == total or bool(state.ended_by)
+                is_due = self._is_due(self._save_interval) and not self.divergence.is_in_doubt
                 saves = is_due or (ends and loop.save_interval != 0)
                 validate = saves or ends or self._is_due(loop.val_check_interval) or self.stop.reason == TIME_LIMIT
                 if validate or stops:
                     self.divergence.check_weights()
                 self._record(metrics, report.examples, validate)
                 stops = stops or self.stop.is_signalled()  # a signal may have arrived during validation
-                if saves or stops:
-                    self._save(is_last=stops or ends)
+                if saves or stops or state.ended_by or (validate and self._is_new_best()):
+                    self._save(is_last=stops or ends or bool(state.ended_by))
                 if stops:
                     return
                 if self.page and not ends:
                     self.page.refresh(state.step, total)
 
     def _save(self, is_last: bool) -> None:
-        """Save a checkpoint. The last one is written synchronously: no training is left to overlap it with."""
+        """Save a checkpoint. The last one is written synchronously: no training is left to overlap it with.
+
+        So is every one if a callback has `on_save`, which must find the files there.
+        """
         algorithm, settings = self.algorithm, self.settings.exp_manager
         if settings.create_checkpoint_callback:
-            in_background = settings.checkpoint_callback_params.async_save and not is_last
+            is_awaited = is_last or "on_save" in algorithm.given.hooks
+            in_background = settings.checkpoint_callback_params.async_save and not is_awaited
             with algorithm.timed("checkpoint"):  # this step is logged already, so the time counts in the next one
                 kept = self.checkpoints.wait()
                 self.folder.confirm()
                 algorithm.before_save(self.folder.path, self.state.step, kept)
                 self.checkpoints.save(self.state, algorithm.checkpointed, algorithm.saved_tensors(), in_background)
+            self.ending.tell("on_save", self.checkpoints.path(self.state.step))
 
     def _updates(self) -> list[int]:
         return [engine.counters.updates for engine in self.algorithm.checkpointed.values()]
@@ -295,7 +330,7 @@ class Loop:
             shown = [f"{key} {value:.4f}" for key, value in report.metrics.items() if not _DETAIL.search(key)]
             log.info("%s at step %d: %s", name, state.step, "  ".join(shown))
         if state.step <= 1:
-            self.checkpoints.check_monitor(metrics)
+            self.settings.exp_manager.check_monitors(metrics)
         state.metrics, state.unlogged = _finite(metrics), None
         for each in self.logs if metrics else ():
             each.write(state.step, state.metrics, {split: rows for split, rows in examples.items() if rows})
@@ -303,6 +338,9 @@ class Loop:
             self.divergence.check_validation(metrics)
         else:
             self.divergence.note_start(state.metrics)
+        if validate:
+            is_regular = self._is_due(self.settings.loop.val_check_interval) or self._is_due(self._save_interval)
+            self.ending.validated(is_regular, has_sets=len(examples) > 1)
 
     def _validation_sets(self) -> Iterator[tuple[str, Sequence[Any]]]:
         data, loop = self.settings.model.data, self.settings.loop

@@ -27,6 +27,8 @@ class Result:
     """Why the run stopped early, if it did: `SIGTERM`, `SIGUSR1`, `SIGINT` or `max_time_per_run`."""
     best_step: int | None = None
     """The step with the best value of the monitored metric, once the model is exported. 0 is the start model."""
+    ended_by: str | None = None
+    """What finished the run early, if anything: `early_stopping`, or a callback's method, such as `Stop.on_step`."""
 
 
 class Interrupted(KeyboardInterrupt):
@@ -45,10 +47,16 @@ def stopped_early(folder: Path, step: int, metrics: Metrics, reason: str, total:
 def finished(folder: RunFolder, state: RunState, ranks: Group, stopped: str | None = None) -> Result:
     """Build the result of a run whose model is exported. Collective."""
     best_step = ranks.first_does(lambda: _announce_best_step(folder, state))
-    return Result(folder.path, folder.model, state.step, state.metrics, stopped, best_step)
+    return Result(folder.path, folder.model, state.step, state.metrics, stopped, best_step, state.ended_by)
 
 
 def _announce_best_step(folder: RunFolder, state: RunState) -> int | None:
+    if folder.exported and (chosen := folder.exported.best_step) is not None:
+        if chosen:
+            log.info("the model is that of step %d, the best of %d", chosen, state.step)
+        else:
+            log.warning("no step beat the start model, so that is exported. Try a lower learning rate")
+        return chosen
     run = LoggedRun(folder.path, "", state.settings)
     run.catch_up()
     best = run.best()
@@ -60,8 +68,8 @@ def _announce_best_step(folder: RunFolder, state: RunState) -> int | None:
         if step == 0:
             advice = ", before any training. Try a lower learning rate or fewer steps"
         elif checkpoint.exists():
-            keys = f"exp_manager.resume_from_checkpoint={checkpoint} trainer.max_steps={step}"
-            advice = f". To export that step, repeat the command with a new --out and {keys}"
+            key = "exp_manager.checkpoint_callback_params.save_best_model=true"
+            advice = f". To export that step, repeat the command with {key}"
         log.info(
             "the model is that of step %d, but %s was best at step %d (%.4g)%s", state.step, name, step, value, advice
         )

@@ -22,6 +22,7 @@ from nemo_aligner.models.lora.adapters import describe_adapters
 from nemo_aligner.models.source import ModelSource
 from nemo_aligner.redaction import HIDDEN, without_secrets
 from nemo_aligner.runs.folder import RunFolder
+from nemo_aligner.runs.settings import Monitor
 from nemo_aligner.runs.state import ENCODING_VERSION, START_ADAPTER, RunState, read_state
 from nemo_aligner.training.algorithm import Algorithm
 from nemo_aligner.training.old_encoding import first_changed_row
@@ -98,12 +99,19 @@ def is_finished(folder: RunFolder, fresh: RunState, total: int, checkpoint: Path
     """
     if not (done := folder.exported):
         return False
-    before, now = (_value(each, "exp_manager.export_dtype") or done.precision for each in (done, fresh))
+    before, now = ((_value(x, "exp_manager.export_dtype") or done.precision, _best_by(x)) for x in (done, fresh))
     if total <= done.step and before == now and has_content(folder.model):
         return True
     if done.step and not checkpoint:
         raise _would_replace_model(folder)
     return False
+
+
+def _best_by(state: RunState) -> Monitor | None:
+    """The metric that chooses the exported step, or None if that is the last."""
+    keys = (f"exp_manager.checkpoint_callback_params.{key}" for key in ("save_best_model", "monitor", "mode"))
+    is_on, name, mode = (_value(state, key) for key in keys)
+    return Monitor.of(name, mode) if is_on else None
 
 
 def with_this_commands_settings(state: RunState, fresh: RunState, will_train: bool) -> RunState:
