@@ -77,7 +77,7 @@ def _overrides(options: Namespace) -> list[Any]:
 
 def _print_result(result: "nemo_aligner.Result") -> None:
     line = {"out": str(result.out), "model": result.model and str(result.model), "step": result.step}
-    optional: dict[str, Any] = {"stopped": result.stopped, "best_step": result.best_step}
+    optional: dict[str, Any] = {"stopped": result.stopped, "ended_by": result.ended_by, "best_step": result.best_step}
     optional |= {name: result.metrics.get(name) for name in _HEADLINE_METRICS}
     if is_first_process():
         print(json.dumps(line | {name: value for name, value in optional.items() if value is not None}), flush=True)

@@ -59,6 +59,8 @@ _SUBSTITUTES: dict[tuple[str, str], tuple[Any, str | None]] = {
     ("trainer.precision", "16"): _NO_FP16,
     ("trainer.precision", "16-mixed"): _NO_FP16,
     (_MONITOR, "validation_loss"): ("val_loss", None),
+    ("exp_manager.early_stopping_callback_params.monitor", "validation_loss"): ("val_loss", None),
+    ("exp_manager.early_stopping_callback_params.monitor", "val_global_rewards"): ("val_rewards", None),
     (_MONITOR, "val_global_rewards"): ("val_rewards", None),
 }
 
@@ -89,6 +91,8 @@ _NO_EFFECT = (
     r"(model\.data\.\w+_ds|data\.data)\.(memmap_workers|index_mapping_dir|hf_dataset|output_original_text|shuffle)",
     r"(model\.data\.\w+_ds|data\.data)\.(pad_to_max_length|packed_sequence)",
     r"exp_manager\.checkpoint_callback_params\.(model_parallel_size|always_save_nemo|filename)",
+    r"exp_manager\.early_stopping_callback_params\.(verbose|strict|check_finite|check_on_train_epoch_end)",
+    r"exp_manager\.early_stopping_callback_params\.log_rank_zero_only",
 )
 
 NOT_TRAINED = (
@@ -118,9 +122,9 @@ _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
         (False, None),
         "a row is one sequence, whatever end tokens it holds; give each document its own row, and leave this key out",
     ),
-    r"exp_manager\.checkpoint_callback_params\.save_best_model": (
-        (False, None),
-        "a run exports its last step. Leave this key out; docs/start/runs.md says how to export another checkpoint",
+    r"exp_manager\.early_stopping_callback_params\.(stopping|divergence)_threshold": (
+        (None,),
+        "early stopping has only patience and min_delta. For a threshold, pass a callback; see docs/start/python.md",
     ),
     r"model\.data\.data_impl": (
         ("jsonl", "json", "packed_jsonl", "chunked_jsonl", None),

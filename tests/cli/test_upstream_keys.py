@@ -134,7 +134,7 @@ def test_a_renamed_key_and_fp16_get_a_notice(warnings_):
         ("sft", "model.seq_len_interpolation_factor=2", "config.json"),
         ("dpo", "model.dpo.average_log_probs=True", "preference_average_log_probs"),
         ("rm", "model.data.reset_position_ids=True", "its own row"),
-        ("sft", "exp_manager.checkpoint_callback_params.save_best_model=True", "another checkpoint"),
+        ("sft", "exp_manager.early_stopping_callback_params.stopping_threshold=1", "pass a callback"),
         ("sft", "model.data.validation_ds.add_eos=False", "model.data.train_ds.add_eos"),
         ("dpo", "model.peft.restore_from_ckpt.checkpoint_dir=a", "model.peft.restore_from_path"),
     ],
