@@ -1,5 +1,6 @@
 """Runs one training command on one rank, from its settings to its result."""
 
+import pickle
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ from nemo_aligner.config.load import defaulted_keys, load_settings
 from nemo_aligner.config.overrides import Override, literal
 from nemo_aligner.config.settings import leaves
 from nemo_aligner.errors import Signalled
+from nemo_aligner.parallel.launch.handover import pack_by_name
 from nemo_aligner.parallel.launch.signals import STOP_SIGNALS, stop_requests
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.runs.folder import check_folder, claim_folder, named_folder, new_folder, newest_state
@@ -43,7 +45,11 @@ def fit(
     """Build the algorithm, claim its folder and run the loop. Collective."""
     with stop_requests(STOP_SIGNALS) as received:
         world.signals, stop = received, Stop(world.group, settings.exp_manager.time_limit(), received)
-        settings = world.group.first_does(lambda: settings_for_folder(settings, overrides))
+        if world.group.size > 1:  # the collective's own pickling could not send a settings class from a notebook's cell
+            packed = world.group.first_does(lambda: pack_by_name(settings_for_folder(settings, overrides)))
+            settings = pickle.loads(packed)
+        else:
+            settings = settings_for_folder(settings, overrides)
         try:
             algorithm = kind.variant(settings)(settings, world, given)
         except Signalled as name:

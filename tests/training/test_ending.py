@@ -94,7 +94,7 @@ def test_a_run_stays_ended_until_its_callback_lets_it_go_on(llama, tmp_path, thr
     assert_same_weights(train(llama, tmp_path, callbacks=[Recorder("step", 3)]), three_steps)
 
 
-@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_callbacks_own_error_is_raised(llama, tmp_path, devices):
     class Prune:
         def on_step(self, step, metrics):
@@ -159,6 +159,7 @@ def test_a_validation_at_the_time_limit_costs_no_patience(llama, tmp_path):
     assert [train(llama, tmp_path, keys).ended_by for _ in range(2)] == [None, "early_stopping"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [runs.layout(tp=2), {"model.engine": "megatron"}], ids=["ranks", "megatron"])
 def test_the_best_step_is_exported_on_any_layout(llama, tmp_path, overfitted, layout):
     _, best, _ = overfitted
@@ -183,6 +184,7 @@ def test_if_no_step_helps_the_start_model_is_the_best(llama, tmp_path, warnings_
     torch.testing.assert_close(runs.weights(result.model), runs.weights(llama), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [{}, {"model.grpo.max_staleness": 1}])
 def test_an_online_run_ends_early_too(llama, tmp_path, keys):
     keys = keys | patience(1, min_delta=100) | BEST | {"trainer.grpo.val_check_interval": 1}

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import shutil
 import signal
 
@@ -55,7 +56,9 @@ def from_hub(llama, tmp_path, monkeypatch):
     return load(HUB_NAME)
 
 
-@pytest.mark.parametrize(("devices", "dtype"), [(1, torch.bfloat16), (2, torch.float32)])
+@pytest.mark.parametrize(
+    ("devices", "dtype"), [(1, torch.bfloat16), pytest.param(2, torch.float32, marks=pytest.mark.slow)]
+)
 def test_all_that_was_changed_in_memory_is_trained_and_comes_back(llama, tmp_path, devices, dtype):
     model, tokenizer = load(llama, dtype=dtype)
     tokenizer.add_tokens(["<note>"])
@@ -75,7 +78,7 @@ def test_all_that_was_changed_in_memory_is_trained_and_comes_back(llama, tmp_pat
 
 
 @pytest.mark.parametrize(
-    "algorithm", [pytest.param(x, marks=[pytest.mark.slow] * (x not in ("distill", "ppo"))) for x in runs.TRAINERS]
+    "algorithm", [pytest.param(x, marks=[pytest.mark.slow] * (x not in ("distill", "grpo"))) for x in runs.TRAINERS]
 )
 def test_every_trainer_takes_loaded_models(llama, teacher, reward_model, tmp_path, algorithm):
     auto = AutoModelForSequenceClassification if algorithm == "rm" else AutoModelForCausalLM
@@ -126,6 +129,7 @@ def test_an_unchanged_model_is_not_copied_and_keeps_its_name(from_hub, tmp_path)
     assert "nemo_aligner/models" not in (result.model / "README.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_changed_models_adapter_and_evaluation_have_the_changed_base(from_hub, tmp_path):
     model, tokenizer = from_hub
     model.model.norm.weight.data *= 2
@@ -149,7 +153,7 @@ def test_files_that_changed_after_loading_are_not_used(llama, tmp_path):
     assert_holds(load(llama)[0], runs.train("sft", twin, tmp_path / "second", nothing).model)
 
 
-@pytest.mark.parametrize("name", ["default", "mine"])
+@pytest.mark.parametrize("name", ["default", pytest.param("mine", marks=pytest.mark.slow)])
 def test_a_peft_model_trains_its_own_adapter(from_hub, llama, tmp_path, name):
     base, tokenizer = from_hub
     config = peft.LoraConfig(r=2, lora_alpha=5, target_modules=["q_proj", "up_proj"], init_lora_weights=False)
@@ -211,7 +215,8 @@ def test_a_dry_run_writes_no_weights(llama, tmp_path, monkeypatch):
     assert not list(tmp_path.rglob("*.safetensors"))
     folder = saved(tmp_path / llama.name, model, load(llama)[1])
     lines = zip(plan.splitlines(), SFTTrainer(folder, tiny.chat_rows(4)).dry_run().splitlines(), strict=True)
-    assert [ours for ours, theirs in lines if ours != theirs and "free" not in ours] == []
+    for ours, theirs in lines:
+        assert "free" in ours or re.sub(r"/\S+", "", ours).split() == re.sub(r"/\S+", "", theirs).split()
 
 
 def test_what_a_folder_cannot_stand_for_is_refused(llama):

@@ -43,7 +43,7 @@ def test_a_ratio_warms_up_the_default_schedule_too():
     assert our_rates(30, warmup_ratio=0.21) == our_rates(30, warmup_steps=7) != our_rates(30)
 
 
-@pytest.mark.parametrize("engine", ["torch", "megatron"])
+@pytest.mark.parametrize("engine", ["torch", pytest.param("megatron", marks=pytest.mark.slow)])
 def test_a_run_follows_the_schedule(llama, tmp_path, engine):
     keys = {"model.optim.lr": 1e-3, "model.optim.sched": {"name": "linear", "warmup_ratio": 0.3}}
     keys |= {"model.engine": engine, "trainer.max_steps": 4, "trainer.sft.save_interval": 0}

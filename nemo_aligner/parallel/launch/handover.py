@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import cloudpickle
 
@@ -22,28 +21,26 @@ def _has_guarded_script() -> bool:
     return script.is_file() and b"__main__" in script.read_bytes()
 
 
-def pack(work: object) -> list[bytes]:
-    """The forms of `work` for a rank to try in turn: with its functions' names, and with their code."""
-    forms = []
+def pack(work: object) -> bytes:
+    """Pickle `work` with only the names of its functions, if the ranks can import them, and otherwise whole."""
+    return pack_by_name(work) if _has_guarded_script() else pack_whole(work)
+
+
+def pack_by_name(work: object) -> bytes:
+    """Pickle `work` for a process that has the same names as this one. If it has code without a name, it goes whole."""
     with suppress(Exception):  # an object's own pickling code may raise anything
-        forms += [pickle.dumps(work)] if _has_guarded_script() else []
+        return pickle.dumps(work)
+    return pack_whole(work)
+
+
+def pack_whole(work: object) -> bytes:
     try:
-        # A name in the script may be defined under its guard, where a rank does not find it.
-        return forms if forms and b"__main__" not in forms[0] else [*forms, cloudpickle.dumps(work)]
+        return cloudpickle.dumps(work)
     except Exception as error:
-        if forms:
-            return forms
         raise InputError(
             f"cannot hand the job to other ranks ({error}). A function or class that you passed uses an object that "
             "cannot be copied to another process; create that object inside the function, or use devices=1"
         ) from None
-
-
-def unpack(forms: list[bytes]) -> Any:
-    for form in forms[:-1]:
-        with suppress(AttributeError):
-            return pickle.loads(form)
-    return pickle.loads(forms[-1])
 
 
 @contextmanager

@@ -8,8 +8,9 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from functools import cache, partial
 from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,7 +18,7 @@ import torch
 
 from nemo_aligner.errors import AlignerError
 from nemo_aligner.launcher import Placement
-from nemo_aligner.parallel.launch.handover import hiding_unguarded_script, pack, unpack
+from nemo_aligner.parallel.launch.handover import hiding_unguarded_script, pack, pack_whole
 from nemo_aligner.parallel.launch.lifeline import SETTLE_SECONDS, as_reported
 from nemo_aligner.parallel.launch.process import join_world
 from nemo_aligner.parallel.launch.signals import handling, leave_ctrl_c_to_parent, quitting_at_second_ctrl_c
@@ -27,15 +28,16 @@ T = TypeVar("T")
 
 
 class _Question(NamedTuple):
-    """What the first rank sends through `World.ask_caller`. It then waits for the answer."""
+    """What a rank asks the process that started it. It then waits for the answer."""
 
+    topic: str
     arguments: tuple[Any, ...]
 
 
 def run_local_ranks(
     work: Callable[[World], T], size: int, stop_on: Collection[signal.Signals], answer: Callable[..., Any]
 ) -> T:
-    payload = pack(work)
+    payload, answers = pack(work), {"caller": answer, "whole job": cache(lambda: pack_whole(work))}
     # A fork server imports torch once for all ranks and, unlike this process, has no threads or CUDA state to break.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["nemo_aligner.parallel.launch.preload"])
@@ -62,14 +64,14 @@ def run_local_ranks(
                 processes.append(process)
                 pipes.append(ours)
             with handling(stop_on, quitting_at_second_ctrl_c(pass_on)):
-                return _first_result(processes, pipes, answer)
+                return _first_result(processes, pipes, answers)
         finally:
             for process in processes:
                 process.kill()
                 process.join()
 
 
-def _first_result(processes: list[Any], pipes: list[Connection], answer: Callable[..., Any]) -> Any:
+def _first_result(processes: list[Any], pipes: list[Connection], answers: Mapping[str, Callable[..., Any]]) -> Any:
     """Wait for all ranks and return rank 0's result. Raises the earliest failure, as it causes the later ones."""
     results: dict[int, Any] = {}
     failures: list[tuple[float, int]] = []
@@ -87,7 +89,7 @@ def _first_result(processes: list[Any], pipes: list[Connection], answer: Callabl
                 raise AlignerError(f"rank {rank} {how}") from None
             if isinstance(message, _Question):
                 with suppress(ConnectionError):  # the rank has died, which the next read reports
-                    pipes[rank].send(answer(*message.arguments))
+                    pipes[rank].send(answers[message.topic](*message.arguments))
                 continue
             failed_at, results[rank] = message
             if failed_at:
@@ -98,11 +100,16 @@ def _first_result(processes: list[Any], pipes: list[Connection], answer: Callabl
 
 
 def _rank_main(
-    payload: list[bytes], place: Placement, meeting_file: str, threads: int, variables: dict[str, str], pipe: Connection
+    payload: bytes, place: Placement, meeting_file: str, threads: int, variables: dict[str, str], pipe: Connection
 ) -> None:
-    def ask(*arguments: Any) -> Any:
-        pipe.send(_Question(arguments))
+    def ask(topic: str, *arguments: Any) -> Any:
+        pipe.send(_Question(topic, arguments))
         return pipe.recv()
+
+    def unpack() -> Any:
+        with suppress(AttributeError):  # a name that the script defines under its `__main__` guard
+            return pickle.loads(payload)
+        return pickle.loads(ask("whole job"))
 
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     leave_ctrl_c_to_parent()
@@ -112,8 +119,8 @@ def _rank_main(
     try:
         with join_world(place, meeting_file) as world:
             if world.group.is_first:
-                world.ask_caller = ask
-            outcome = None, unpack(payload)(world)
+                world.ask_caller = partial(ask, "caller")
+            outcome = None, unpack()(world)
             world.group.gather_objects(None)  # a barrier, so that no rank disconnects while another still needs it
     except Exception as error:
         outcome = time.time(), error if isinstance(error, OSError) else as_reported(error, place.rank)
