@@ -40,7 +40,7 @@ def has_stalled(scores: Iterable[float], settings: EarlyStoppingSettings) -> boo
     return waited >= settings.patience
 
 
-class Ending:
+class EarlyEnd:
     """Tells the callbacks of each event, and sets `state.ended_by` if the run is to end. Every method is collective."""
 
     def __init__(self, algorithm: Algorithm[Any, Any], state: RunState) -> None:

@@ -27,7 +27,7 @@ from nemo_aligner.runs.state import RunState, read_state
 from nemo_aligner.training import resuming
 from nemo_aligner.training.algorithm import Algorithm, Report, Step
 from nemo_aligner.training.divergence import Diverged, DivergenceCheck
-from nemo_aligner.training.ending import EARLY_STOPPING, Ending, check_validations
+from nemo_aligner.training.ending import EARLY_STOPPING, EarlyEnd, check_validations
 from nemo_aligner.training.export import export, write_missing_archive
 from nemo_aligner.training.progress import progress
 from nemo_aligner.training.result import Result, finished, stopped_early
@@ -68,14 +68,14 @@ class Loop:
     def run(self) -> Result:
         checkpoint, fresh, done = self.checkpoints.to_resume(), self.state, self.folder.exported
         self.state = resuming.state_to_go_on_from(self.algorithm, fresh, self.folder, checkpoint)
-        Ending(self.algorithm, self.state).reconsider(done, checkpoint)
+        EarlyEnd(self.algorithm, self.state).reconsider(done, checkpoint)
         total = self.state.step if self.state.ended_by else self._total_steps()
         is_finished = not self.checkpoints.damaged and resuming.is_finished(self.folder, fresh, total, checkpoint)
         will_train = self.state.step < total and not is_finished
         if checkpoint and not is_finished:
             log.info("resuming from %s", checkpoint)
         self.state = resuming.with_this_commands_settings(self.state, fresh, will_train)
-        self.ending = Ending(self.algorithm, self.state)
+        self.ending = EarlyEnd(self.algorithm, self.state)
         if self.state.ended_by:
             way = "raise its patience" if self.state.ended_by == EARLY_STOPPING else "leave that callback out"
             log.info("%s has ended the run, so nothing is trained; to go on, %s", self.state.ended_by, way)

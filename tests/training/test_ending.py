@@ -185,10 +185,10 @@ def test_if_no_step_helps_the_start_model_is_the_best(llama, tmp_path, warnings_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("keys", [{}, {"model.grpo.max_staleness": 1}])
-def test_an_online_run_ends_early_too(llama, tmp_path, keys):
-    keys = keys | patience(1, min_delta=100) | BEST | {"trainer.grpo.val_check_interval": 1}
-    result = runs.train("grpo", llama, tmp_path, keys, val=tiny.prompt_rows(4, seed=1))
+@pytest.mark.parametrize(("algorithm", "keys"), [("ppo", {}), ("grpo", {"model.grpo.max_staleness": 1})])
+def test_an_online_run_ends_early_too(llama, tmp_path, algorithm, keys):
+    keys = keys | patience(1, min_delta=100) | BEST | {f"trainer.{algorithm}.val_check_interval": 1}
+    result = runs.train(algorithm, llama, tmp_path, keys, val=tiny.prompt_rows(4, seed=1))
     rewards = runs.series(tmp_path, "val/rewards")
     assert (result.step, result.ended_by, result.best_step) == (1, "early_stopping", rewards.index(max(rewards)))
 

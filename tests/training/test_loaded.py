@@ -14,7 +14,7 @@ import yaml
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from nemo_aligner import InputError, SFTTrainer, evaluate
-from tests.helpers import runs, tiny
+from tests.helpers import any_model, runs, tiny
 
 QUICK = {"trainer.max_steps": 2, "model.optim.lr": 1e-2, "~model.optim.sched": None}
 IDS = torch.tensor([[5, 6, 7, 8]])
@@ -142,6 +142,17 @@ def test_a_changed_models_adapter_and_evaluation_have_the_changed_base(from_hub,
     assert -loss.difference.value == pytest.approx(
         runs.series(result.out, "val/loss")[0] - result.metrics["val/loss"], rel=1e-3
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", [0, 1])
+def test_a_change_to_a_part_that_is_not_trained_is_kept(tmp_path, change):
+    any_model.make(tmp_path / "start", "Gemma3ForConditionalGeneration", tiny.make_tokenizer())
+    model, _ = load(tmp_path / "start")
+    (weight := next(model.model.vision_tower.parameters())).data += change
+    expected, result = weight.clone(), runs.train("sft", model, tmp_path / "run", QUICK)
+    assert torch.equal(next(load(result.model)[0].model.vision_tower.parameters()), expected)
+    assert os.path.islink(f"{start_folder(result)}/model.safetensors") == (not change)
 
 
 def test_files_that_changed_after_loading_are_not_used(llama, tmp_path):

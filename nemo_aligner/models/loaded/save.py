@@ -197,12 +197,19 @@ def _link_if_equal(folder: Path, small: Files, stored: list[Path]) -> bool:
         _link(Path(scratch), stored)
         saved, linked, origin = (ModelFiles(str(each)) for each in (folder, scratch, stored[0].parent))
         is_same_shape = ModelSource.open(saved).spec.shapes() == ModelSource.open(origin).spec.shapes()
-        if is_same_shape and fingerprint(saved) == fingerprint(linked):
+        if is_same_shape and fingerprint(saved) == fingerprint(linked) and _untrained(saved) <= _untrained(linked):
             for path in _weight_paths(saved):
                 path.unlink()
             _link(folder, stored)
             return True
     return False
+
+
+def _untrained(files: ModelFiles) -> set[str]:
+    """Digests of the tensors that a run only copies and a fingerprint leaves out, such as a vision tower's."""
+    source = ModelSource.open(files)
+    source.part_reader()
+    return {weights_digest({name: tensor.float()}) for name, tensor in source.family.unloaded_tensors(source.spec)}
 
 
 def _cached(content: object, origin: str, write: Callable[[Path], None]) -> Path:

@@ -37,7 +37,8 @@ class _Question(NamedTuple):
 def run_local_ranks(
     work: Callable[[World], T], size: int, stop_on: Collection[signal.Signals], answer: Callable[..., Any]
 ) -> T:
-    payload, answers = pack(work), {"caller": answer, "whole job": cache(lambda: pack_whole(work))}
+    payload = pack(work)
+    answers: dict[str, Callable[..., Any]] = {"caller": answer, "whole job": cache(lambda: pack_whole(work))}
     # A fork server imports torch once for all ranks and, unlike this process, has no threads or CUDA state to break.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["nemo_aligner.parallel.launch.preload"])
