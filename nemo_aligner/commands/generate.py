@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import field_validator
 
 from nemo_aligner.batch.chunks import chunks
+from torch.nn import Module
 from nemo_aligner.commands.language_model import LanguageModel, LanguageModelSettings, LanguageSettings
 from nemo_aligner.commands.tool import Inputs, Overrides, Tool
 from nemo_aligner.data.encode import nemo_chat
@@ -107,7 +108,7 @@ GENERATE = Tool(GenerateSettings, _lines)
 
 
 def generate(
-    model: PathLike,
+    model: PathLike | Module,
     inputs: Inputs,
     *,
     devices: int | None = None,

@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch.nn import Module
+
 from nemo_aligner.config.load import load_settings
 from nemo_aligner.config.overrides import Override, as_overrides, literal
 from nemo_aligner.config.settings import CommandSettings, Settings
@@ -22,6 +24,7 @@ from nemo_aligner.engine.settings import LayoutSettings
 from nemo_aligner.errors import InputError
 from nemo_aligner.parallel.launch.job import launch, world_size
 from nemo_aligner.parallel.mesh import World
+from nemo_aligner.training.loaded import MODEL_KEY, as_named
 from nemo_aligner.runs.outputs import Line, append_lines, checked_output, files_named_in, making_room_for, write_lines
 from nemo_aligner.training.settings import LaunchSettings, StartModel
 
@@ -63,7 +66,7 @@ class Tool:
     write: Callable[[Any, Path, Iterator[Line]], None] | None = None
     """Writes the lines to the output file, for a command that does not simply replace that file."""
 
-    def call(self, model: PathLike, inputs: Inputs, devices: int | None, overrides: Overrides) -> list[Line]:
+    def call(self, model: PathLike | Module, inputs: Inputs, devices: int | None, overrides: Overrides) -> list[Line]:
         """Run the command from Python, and return its lines."""
 
         def as_row(item: Any) -> Any:
@@ -71,7 +74,7 @@ class Tool:
                 {"prompt": item} if isinstance(item, str) else {"prompt_ids": item} if isinstance(item, list) else item
             )
 
-        short_forms = [literal("pretrained_checkpoint.restore_from_path", model), literal("trainer.devices", devices)]
+        short_forms = [literal(MODEL_KEY, as_named(model)), literal("trainer.devices", devices)]
         settings = self._settings([*short_forms, *as_overrides(overrides)])
         if isinstance(inputs, str | os.PathLike):
             rows = read_rows(os.fspath(inputs), settings.model.data)

@@ -15,6 +15,7 @@ _BATCH = TrlHint(
     "To limit memory, set model.micro_batch_tokens.",
 )
 _ALWAYS = TrlHint("", "It is always on here; leave it out.")
+_EARLY_STOPPING = "Also set exp_manager.create_early_stopping_callback=true."
 _BETAS = TrlHint("model.optim.betas", "It takes both, as [0.9,0.999].")
 _KEYS = {
     "model_name_or_path": "pretrained_checkpoint.restore_from_path",
@@ -28,6 +29,8 @@ _KEYS = {
     "weight_decay": "model.optim.weight_decay",
     "adam_epsilon": "model.optim.eps",
     "warmup_steps": "model.optim.sched.warmup_steps",
+    "warmup_ratio": "model.optim.sched.warmup_ratio",
+    "load_best_model_at_end": "exp_manager.checkpoint_callback_params.save_best_model=true",
     "lr_scheduler_type": "model.optim.sched.name",
     "num_train_epochs": "trainer.max_epochs",
     "max_steps": "trainer.max_steps",
@@ -82,6 +85,8 @@ _KEYS = {
 TRL_NAMES = {name: TrlHint(keys) for name, keys in _KEYS.items()} | {
     "per_device_train_batch_size": _BATCH,
     "gradient_accumulation_steps": _BATCH,
+    "early_stopping_patience": TrlHint("exp_manager.early_stopping_callback_params.patience", _EARLY_STOPPING),
+    "early_stopping_threshold": TrlHint("exp_manager.early_stopping_callback_params.min_delta", _EARLY_STOPPING),
     "adam_beta1": _BETAS,
     "adam_beta2": _BETAS,
     "generation_batch_size": TrlHint("model.<a>.num_rollout_samples", "It counts prompts: divide by num_generations."),

@@ -25,6 +25,9 @@ from nemo_aligner.config.overrides import Override, as_overrides, literal
 from nemo_aligner.console import is_first_process, log, speak
 from nemo_aligner.data.read.python_rows import Data, PathLike, files_or_rows
 from nemo_aligner.data.splits import Rows
+from torch.nn import Module
+from nemo_aligner.models.loaded.save import is_loaded
+from nemo_aligner.training.loaded import as_named
 from nemo_aligner.errors import InputError
 from nemo_aligner.models.info import CARD_KEY
 from nemo_aligner.models.opening import open_files
@@ -138,10 +141,10 @@ class EvalCommand:
 
 
 def evaluate(
-    model: PathLike,
+    model: PathLike | Module,
     inputs: Data | None = None,
     *,
-    base: PathLike | None = None,
+    base: PathLike | Module | None = None,
     reward: RewardSource | Sequence[RewardSource] | None = None,
     tools: Sequence[Callable[..., Any]] | None = None,
     environment_factory: Factories | None = None,
@@ -153,9 +156,11 @@ def evaluate(
     `inputs` is a file, several files or rows. `reward`, `tools` and `environment_factory` are a trainer's.
     """
     files, rows = files_or_rows(inputs)
-    keys = {MODEL_KEY: model, _HELD_OUT: files, "eval.base_model": base, "trainer.devices": devices}
+    keys = {MODEL_KEY: as_named(model), "eval.base_model": as_named(base, "base")}
+    keys |= {_HELD_OUT: files, "trainer.devices": devices}
     short_forms = [literal(key, value) for key, value in keys.items() if value is not None]
     rewards: list[Any] = [] if reward is None else list(reward) if isinstance(reward, list | tuple) else [reward]
+    rewards = [as_named(each, "reward") if is_loaded(each) else each for each in rewards]
     sources = [each if callable(each) else os.fspath(each) for each in rewards]
     return _Job.plan(
         [*short_forms, *as_overrides(overrides)], rows, sources, GivenTools.of(tools, environment_factory)
