@@ -3,6 +3,7 @@
 import json
 import signal
 import socket
+import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -160,6 +161,16 @@ def test_a_server_needs_a_token_beyond_loopback_and_a_free_port(reward_model, ki
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert main([*command, "--port", str(taken.getsockname()[1])]) == 2
     assert "Address already in use" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("kind", "module", "extra"),
+    [("reward", "pytriton", "pytriton"), ("critic", "pytriton", "pytriton"), ("generate", "aiohttp", "serve")],
+)
+def test_a_server_names_the_extra_that_it_lacks(llama, capsys, monkeypatch, kind, module, extra):
+    monkeypatch.setitem(sys.modules, module, None)
+    assert main(["serve", kind, "--model", str(llama)]) == 2
+    assert f"pip install '.[{extra}]'" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
