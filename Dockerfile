@@ -3,7 +3,7 @@
 ARG BASE_IMAGE=nvcr.io/nvidia/pytorch:26.04-py3
 FROM ${BASE_IMAGE}
 
-ARG EXTRAS=megatron,serve,wandb
+ARG EXTRAS=megatron,pytriton,serve,wandb
 COPY . /opt/nemo-aligner
 RUN sh /opt/nemo-aligner/docker/install.sh python3 "${EXTRAS}"
 

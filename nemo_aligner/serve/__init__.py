@@ -1,1 +1,1 @@
-"""Servers for the reward model, the critic and generation. They need the `serve` extra."""
+"""Servers for the reward model and the critic (the `pytriton` extra), and for generation (the `serve` extra)."""

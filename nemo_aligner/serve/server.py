@@ -21,6 +21,7 @@ from nemo_aligner.parallel.launch.signals import stop_requests
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.serve.settings import ServerSettings
 
+_EXTRA_WITH = {"aiohttp": "serve", "pytriton": "pytriton"}
 _STOP_ON = (signal.SIGINT, signal.SIGTERM)
 _IDLE_SECONDS = 0.25  # interval of the heartbeat that keeps idle ranks from timing out, and carries stop signals
 
@@ -47,7 +48,7 @@ class Service(ABC):
     schema: ClassVar[type[ServerSettings]]
     role: ClassVar[str]
     needs: ClassVar[str]
-    """The module that the listener needs, which comes with the `serve` extra."""
+    """The module that the listener needs."""
 
     def __init__(self, settings: Any, world: World) -> None:
         self.world = world
@@ -75,7 +76,8 @@ class Service(ABC):
         settings = load_settings(cls.schema, overrides)
         settings.pretrained_checkpoint.required()
         if not importlib.util.find_spec(cls.needs):
-            raise InputError("the servers need an extra: in the project's folder, run pip install '.[serve]'")
+            command = f"pip install '.[{_EXTRA_WITH[cls.needs]}]'"
+            raise InputError(f"the {cls.role} server needs {cls.needs}. In the project's folder, run: {command}")
         size = world_size(settings.trainer.devices, settings.trainer.num_nodes)
         launch(partial(_serve, cls, settings), size, _STOP_ON)
 
