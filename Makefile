@@ -8,7 +8,18 @@ SPEED := -m benchmarks.speed --old-trl $(OLD_TRL)
 VLLM := $(VENV)/vllm
 BY_FILE := --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-slow test-exhaustive test-cluster test-long test-image test-openenv test-gpu test-vllm gpu lint docs models benchmark benchmark-server
+# Those of `make gpu`: two halves of the tests, and then the benchmark's.
+PARTS := kernels methods sft dpo grpo long generate ppo head
+GPU_TESTS := $(PYTHON) -m pytest -v -m gpu tests/engine/test_gpu.py tests/engine/test_offload.py
+METHOD_TESTS := algorithm or methods
+WHEEL := $(PYTHON) -m pip wheel --quiet --no-deps
+UNPACK := $(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile --target
+CARRIED := $(VENV)/wheels
+
+LOWEST := $(VENV)/lowest
+TEST_TOOLS = $(shell grep -E '^(hypothesis|peft|pytest|sentencepiece)==' constraints.txt)
+
+.PHONY: demo test test-slow test-exhaustive test-cluster test-long test-image test-openenv test-gpu test-vllm test-lowest wheels gpu lint docs models benchmark benchmark-server
 
 demo: $(VENV)/.core
 	$(BIN)/nemo-aligner demo
@@ -58,11 +69,25 @@ models: $(VENV)/.dev
 benchmark: $(VENV)/.dev $(OLD_TRL)
 	$(BIN)/python $(SPEED) --data $(or $(DATA),$(error set DATA to the folder of the data files in docs/scale/speed.md)) $(ARGS)
 
-# It installs nothing: a GPU machine has its own build of PyTorch, and may have no network.
-# The benchmark runs even if a test fails.
-gpu:
-	$(PYTHON) -m pytest -m gpu tests/engine/test_gpu.py tests/engine/test_offload.py; tests=$$?; \
-	$(PYTHON) $(SPEED) --random 1b $(ARGS) && exit $$tests
+# For a GPU machine without a network. Run it with that machine's version of Python, on its kind of processor.
+wheels:
+	rm -rf wheels
+	$(WHEEL) --wheel-dir wheels --constraint constraints.txt --requirement benchmarks/gpu-requirements.txt
+	$(WHEEL) --wheel-dir wheels/old-trl trl==1.12.0
+
+# It runs in the machine's own Python, which has its build of PyTorch. A part that fails does not stop the others.
+gpu: $(if $(wildcard wheels/*.whl),$(CARRIED)/.installed)
+	@export PYTHONPATH=$(abspath $(CARRIED))/packages$${PYTHONPATH:+:$$PYTHONPATH} PYTHONUNBUFFERED=1; failed=; \
+	for part in $(PARTS); do \
+	    started=$$(date +%s); \
+	    case $$part in \
+	        kernels) $(GPU_TESTS) -k 'not ($(METHOD_TESTS))' ;; \
+	        methods) $(GPU_TESTS) -k '$(METHOD_TESTS)' ;; \
+	        *) $(PYTHON) -m benchmarks.speed --old-trl $(CARRIED)/old-trl --random 1b --only $$part $(ARGS) ;; \
+	    esac || failed="$$failed $$part"; \
+	    echo "The part $$part took $$(($$(date +%s) - started)) seconds."; \
+	done; \
+	[ -z "$$failed" ] || { echo "These parts failed:$$failed"; exit 1; }
 
 benchmark-server: $(VENV)/.dev
 	$(BIN)/python benchmarks/reward_server.py $(or $(DATA),$(error set DATA to a JSONL file of rows to score))
@@ -72,6 +97,19 @@ $(BIN)/python:
 
 $(OLD_TRL): | $(BIN)/python
 	-$(BIN)/python -m pip install --quiet --retries 0 --no-deps --target $@ trl==1.12.0
+
+$(CARRIED)/.installed: $(wildcard wheels/*.whl)
+	rm -rf $(CARRIED)
+	$(UNPACK) $(CARRIED)/packages wheels/*.whl
+	$(UNPACK) $(CARRIED)/old-trl wheels/old-trl/*.whl
+	touch $@
+
+$(LOWEST)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/python -m pip install --quiet uv
+	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct --requirements pyproject.toml \
+	    $(addprefix --extra ,megatron pytriton qlora serve wandb) $(TEST_TOOLS)
+	touch $@
 
 $(VLLM)/.installed: tests/rollout/vllm-requirements.txt | $(BIN)/python
 	$(PYTHON) -m venv --clear $(VLLM)

@@ -109,7 +109,8 @@ def dpo(job: Job, work: Work, out: str) -> float:
 
 def _cache_for(sequences: int, tokens: int) -> dict[str, int]:
     """Room for all of them. By default it would take half the machine's memory."""
-    return {"page_size": 64, "num_blocks": max(sequences * (tokens // 64 + 2), 64), "max_batch_tokens": LONGEST}
+    # Transformers 5.17 has no `page_size`, and later releases take `block_size` as its old name.
+    return {"block_size": 64, "num_blocks": max(sequences * (tokens // 64 + 2), 64), "max_batch_tokens": LONGEST}
 
 
 def grpo(job: Job, work: Work, out: str) -> float:

@@ -1,7 +1,9 @@
 """The benchmarks run, and count the work and the memory rightly. Nothing is timed."""
 
+import re
 import subprocess
 import sys
+import tomllib
 
 import pytest
 import torch
@@ -64,12 +66,28 @@ def test_a_peers_setting_that_fails_costs_only_its_row(monkeypatch, capsys, fits
     assert ("3.00x the speed" in printed.out) == bool(fits) and "out of memory" in printed.err
 
 
+def test_make_gpu_goes_on_past_a_failure_and_names_it(tmp_path):
+    python = tmp_path / "python"
+    python.write_text('#!/bin/sh\ncase "$*" in *"-k not"* | *"--only dpo"*) exit 1;; esac\n')
+    python.chmod(0o755)
+    command = ["make", "--file", runs.ROOT / "Makefile", "gpu", f"PYTHON={python}"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode and "The part head took" in done.stdout and "failed: kernels dpo\n" in done.stdout
+
+
+def test_every_dependency_is_on_the_gpu_machine_or_among_its_wheels():
+    there = "fsspec huggingface_hub jinja2 mpmath numpy protobuf pyarrow pyyaml rich safetensors sympy tensorboard"
+    carried = re.findall(r"^[\w-]+", (runs.ROOT / "benchmarks/gpu-requirements.txt").read_text(), re.MULTILINE)
+    needed = tomllib.loads((runs.ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert {each.partition(">")[0] for each in needed} <= {"torch", "transformers", *there.split(), *carried}
+
+
 @pytest.mark.slow
 def test_the_command_prints_a_table_for_both_sides():
     command = [sys.executable, "-m", "benchmarks.speed", "--random", "tiny", "--only", "long", "ppo"]
     printed = subprocess.run(command, cwd=runs.ROOT, capture_output=True, text=True, check=True).stdout
     assert "| nemo_aligner |" in printed and "| TRL, micro-batch 1, continuous batching |" in printed
-    assert "x the speed" in printed and "PPO is left out" in printed
+    assert "x the speed" in printed and "PPO is left out" in printed and "| failed |" not in printed
 
 
 @pytest.mark.slow
