@@ -17,7 +17,15 @@ UNPACK := $(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile --t
 CARRIED := $(VENV)/wheels
 
 LOWEST := $(VENV)/lowest
-TEST_TOOLS = $(shell grep -E '^(hypothesis|peft|pytest|sentencepiece)==' constraints.txt)
+TEST_TOOLS = $(shell grep -E '^(hypothesis|openai|peft|pillow|pytest|sentencepiece|trl)==' constraints.txt)
+# These use every dependency and extra. An old wandb reads WANDB_MODE once, so test_loop.py precedes its file.
+LOWEST_TESTS := $(addprefix tests/,cli/test_cli.py commands/test_inspect.py data/test_formats.py data/test_sources.py \
+    data/test_replies.py rewards/test_math_reward.py rollout/test_episodes.py serve/test_tool_calls.py \
+    training/test_loop.py runs/test_wandb.py algorithms/test_ppo.py::test_two_steps_match_a_plain_implementation \
+    engine/test_megatron.py::test_scoring_and_generation \
+    models/test_nemo.py::test_a_sentencepiece_tokenizer_and_nemos_chat_format \
+    models/test_quantized.py::test_a_step_is_pefts_on_bitsandbytes \
+    serve/test_serve_reward.py::test_stock_clients_get_the_scores_of_the_score_command)
 
 .PHONY: demo test test-slow test-exhaustive test-cluster test-long test-image test-openenv test-gpu test-vllm test-lowest wheels gpu lint docs models benchmark benchmark-server
 
@@ -53,6 +61,9 @@ test-gpu: $(VENV)/.dev
 
 test-vllm: $(VENV)/.dev $(VLLM)/.installed
 	VLLM_PYTHON=$(abspath $(VLLM))/bin/python $(BIN)/python -m pytest -m vllm tests/rollout/test_vllm.py
+
+test-lowest: $(LOWEST)/.installed
+	$(LOWEST)/bin/python -m pytest -m 'not exhaustive and not openenv' $(LOWEST_TESTS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -107,8 +118,8 @@ $(CARRIED)/.installed: $(wildcard wheels/*.whl)
 $(LOWEST)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv --clear $(LOWEST)
 	$(LOWEST)/bin/python -m pip install --quiet uv
-	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct --requirements pyproject.toml \
-	    $(addprefix --extra ,megatron pytriton qlora serve wandb) $(TEST_TOOLS)
+	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct \
+	    --editable '.[megatron,pytriton,qlora,serve,wandb]' $(TEST_TOOLS)
 	touch $@
 
 $(VLLM)/.installed: tests/rollout/vllm-requirements.txt | $(BIN)/python
