@@ -153,7 +153,7 @@ def _halved(real):
     ("owner", "name", "check"),
     [
         (varlen, "varlen_attn", lambda: varlen_agrees.__wrapped__(CUDA, torch.bfloat16, 4, 2, 64)),
-        (paged.ByTable, "kernel", lambda: paged.kernel_agrees.__wrapped__(CUDA, torch.bfloat16, 4, 2, 64)),
+        (paged.PagedAttention, "kernel", lambda: paged.kernel_agrees.__wrapped__(CUDA, torch.bfloat16, 4, 2, 64)),
         (linear, "_accumulate", lambda: linear.accumulates_in_fp32.__wrapped__(CUDA)),
         (linear, "product_into", lambda: linear._multiplies_to_fp32.__wrapped__(CUDA)),
         (torch.nn.functional, "grouped_mm", lambda: grouped._kernel_is_right(CUDA)),
@@ -182,7 +182,8 @@ def test_a_decoding_step_waits_once_with_every_sampling_setting(tmp_path, monkey
         "length_params": {"min_length": 12, "max_length": 12},
     }
     generate(tiny.make_model(tmp_path, **SMALL), [[5, 6, 7], [5, 9]], overrides=BF16 | {"model.inference": keys})
-    assert [sum(each.values()) for each in counts[2:]] == [1] * 10, counts  # the first two run the kernels' checks
+    # The first two run the kernels' checks. A thirteenth reads the last token, since the host is a step ahead.
+    assert [sum(each.values()) for each in counts[2:]] == [1] * 11, counts
 
 
 @pytest.mark.skipif(not POSED, reason="only posed tensors are counted")

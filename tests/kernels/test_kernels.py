@@ -124,19 +124,28 @@ def with_gradients(function, *inputs):
     st.lists(st.lists(st.integers(0, 1), min_size=2, max_size=14), min_size=1, max_size=5),
     st.integers(1, 6),
     st.none() | st.integers(1, 9),
+    st.booleans(),
 )
-def test_blocks_of_any_size_give_flash_attentions_result(rows, block, window):
+def test_blocks_of_any_size_give_flash_attentions_result(rows, block, window, by_products):
     batch = pack([runs.sample(row) for row in rows], True, runs.CPU)
     tree, generator = attention.TreeAttention(batch.segments), torch.Generator().manual_seed(0)
     inputs = [torch.randn(len(batch.tokens), heads, 8, generator=generator).requires_grad_() for heads in (4, 2, 2)]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cpu_attention, "BLOCK", block)
+        patch.setattr(cpu_attention, "takes_onednn", lambda q, keys: by_products and keys != 5)
         patch.setattr(varlen, "varlen_attn", documented_varlen)
         patch.setattr(attention, "_asks_about_grouped_heads", lambda: False)
         actual, expected = (
             with_gradients(partial(path, window=window), *inputs) for path in (tree.blockwise, tree.varlen)
         )
     torch.testing.assert_close(actual, expected, **runs.TOLERANCE)
+
+
+def test_attention_stays_in_fp32_at_the_sizes_that_may_go_to_onednn():
+    tree = attention.TreeAttention(pack([runs.sample([*range(250)])], True, runs.CPU).segments)
+    inputs = [torch.randn(249, heads, 64).requires_grad_() for heads in (9, 3, 3)]
+    actual, expected = (with_gradients(path, *inputs) for path in (tree.blockwise, tree.portable))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4)
 
 
 def test_the_norm_the_rotation_and_the_gate_match_transformers():
@@ -158,23 +167,24 @@ def test_the_norm_the_rotation_and_the_gate_match_transformers():
     torch.testing.assert_close(with_gradients(pointwise.swiglu, wide), expected)
 
 
+@pytest.mark.parametrize("path", ["by_lookup", "portable"])
 @pytest.mark.parametrize("window", [None, 70])
 @pytest.mark.parametrize(
-    "chains",
-    [[[0, 1, 4], [0, 1, 2], [0, 3], [5]], [[2, 0], [1]], [[0, 1]] * 3 + [[0]] * 15 + [[0, 1, 2]]],
-    ids=["shared", "apart", "tiers"],
+    "chains", [[[0, 1, 4], [0, 1, 2], [0, 3], [5]], [[2, 0], [1]], [[6, 5, 4, 3], [1]]], ids=["shared", "apart", "long"]
 )
-def test_paged_attention_is_attention_over_each_sequences_own_keys(chains, window):
+def test_paged_attention_is_attention_over_each_sequences_own_keys(chains, window, path):
     torch.manual_seed(0)
-    q, pool = torch.randn(len(chains), 6, 8), torch.randn(2, 7, paged.PAGE, 2, 8)
-    positions = [(len(chain) - 1) * paged.PAGE + 21 * index % paged.PAGE for index, chain in enumerate(chains)]
+    q, new, cached = torch.randn(len(chains), 6, 8), torch.randn(2, len(chains), 2, 8), torch.randn(2, 7, 64, 2, 8)
+    positions = [(len(chain) - 1) * 64 + 21 * index % 64 for index, chain in enumerate(chains)]
     expected = []
-    for query, chain, position in zip(q, chains, positions, strict=True):
-        k, v = pool[:, chain].flatten(1, 2)[:, : position + 1][:, -(window or 0) :].transpose(1, 2)
-        expected.append(F.scaled_dot_product_attention(query[:, None], k, v, enable_gqa=True)[:, 0])
-    table = torch.tensor([chain + [6] * (4 - len(chain)) for chain in chains])
-    for read in (paged.ByPage(chains, positions), paged.ByTable(table, torch.tensor(positions))):
-        torch.testing.assert_close(read(q, pool, window), torch.stack(expected))
+    for row, (chain, position) in enumerate(zip(chains, positions, strict=True)):
+        past = torch.cat([cached[:, chain].flatten(1, 2)[:, :position], new[:, row, None]], 1)
+        k, v = past[:, -(window or 0) :].transpose(1, 2)
+        expected.append(F.scaled_dot_product_attention(q[row, :, None], k, v, enable_gqa=True)[:, 0])
+    pool, cells = paged.Pool(new[0], 7), torch.arange(7 * 64)
+    pool.store(cells // 64, cells % 64, *cached.flatten(1, 2))
+    attention = paged.PagedAttention(torch.tensor([x + [6] * (4 - len(x)) for x in chains]), torch.tensor(positions))
+    torch.testing.assert_close(getattr(attention, path)(q, *new, pool, window), torch.stack(expected))
 
 
 @pytest.mark.parametrize("fault", ["wrong", "raises"])
