@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 
 from pydantic import field_validator
+from torch.nn import Module
 
 from nemo_aligner.batch.chunks import chunks
-from torch.nn import Module
 from nemo_aligner.commands.language_model import LanguageModel, LanguageModelSettings, LanguageSettings
 from nemo_aligner.commands.tool import Inputs, Overrides, Tool
 from nemo_aligner.data.encode import nemo_chat

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from pydantic import PositiveFloat
+from torch.nn import Module
 
 from nemo_aligner.batch.chunks import chunks
-from torch.nn import Module
 from nemo_aligner.commands.tool import InferenceModelSettings, InferenceSettings, Inputs, Overrides, Tool
 from nemo_aligner.data.encode.encoder import Encoder
 from nemo_aligner.data.layouts import Layouts
@@ -99,7 +99,9 @@ def _scores(rewards: Rewards, responses: list[Response], standardization: Standa
 SCORE = Tool(ScoreSettings, _lines)
 
 
-def score(model: PathLike | Module, inputs: Inputs, *, devices: int | None = None, overrides: Overrides = ()) -> list[Line]:
+def score(
+    model: PathLike | Module, inputs: Inputs, *, devices: int | None = None, overrides: Overrides = ()
+) -> list[Line]:
     """Score the inputs, and return the lines that `nemo-aligner score` prints.
 
     `inputs` is a file, or a list of strings or rows.

@@ -24,8 +24,8 @@ from nemo_aligner.engine.settings import LayoutSettings
 from nemo_aligner.errors import InputError
 from nemo_aligner.parallel.launch.job import launch, world_size
 from nemo_aligner.parallel.mesh import World
-from nemo_aligner.training.loaded import MODEL_KEY, as_named
 from nemo_aligner.runs.outputs import Line, append_lines, checked_output, files_named_in, making_room_for, write_lines
+from nemo_aligner.training.loaded import MODEL_KEY, as_named
 from nemo_aligner.training.settings import LaunchSettings, StartModel
 
 Inputs = PathLike | Iterable[str | Sequence[int] | Mapping[str, Any]]

@@ -13,7 +13,7 @@ import torch
 import yaml
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from nemo_aligner import InputError, SFTTrainer, evaluate
+from nemo_aligner import InputError, SFTTrainer, evaluate, generate
 from tests.helpers import any_model, runs, tiny
 
 QUICK = {"trainer.max_steps": 2, "model.optim.lr": 1e-2, "~model.optim.sched": None}
@@ -249,3 +249,15 @@ def test_what_a_folder_cannot_stand_for_is_refused(llama):
         refused("resize_token_embeddings", each, tokenizer=tokenizer)
     model.name_or_path = ""
     refused("pass one as tokenizer=", model)
+
+
+@pytest.mark.parametrize("has_adapter", [False, True])
+def test_generate_takes_a_loaded_model(llama, has_adapter):
+    model = AutoModelForCausalLM.from_pretrained(llama)
+    model.model.norm.weight.data.neg_()
+    if has_adapter:
+        model = peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False, task_type="CAUSAL_LM"))
+    keys = {"model.inference": {"sampling_params": {"use_greedy": True}, "length_params": {"max_length": 4}}}
+    (line,) = generate(model, IDS.tolist(), overrides=keys)
+    expected = runs.transformers_logprobs(model, IDS[0].tolist() + line["token_ids"])[3:]
+    assert line["logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)

@@ -7,6 +7,8 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+from torch.nn import Module
+
 from nemo_aligner.commands.evaluation.figures import Evaluation
 from nemo_aligner.commands.evaluation.finished_run import (
     MODEL_KEY,
@@ -25,11 +27,9 @@ from nemo_aligner.config.overrides import Override, as_overrides, literal
 from nemo_aligner.console import is_first_process, log, speak
 from nemo_aligner.data.read.python_rows import Data, PathLike, files_or_rows
 from nemo_aligner.data.splits import Rows
-from torch.nn import Module
-from nemo_aligner.models.loaded.save import is_loaded
-from nemo_aligner.training.loaded import as_named
 from nemo_aligner.errors import InputError
 from nemo_aligner.models.info import CARD_KEY
+from nemo_aligner.models.loaded.save import is_loaded
 from nemo_aligner.models.opening import open_files
 from nemo_aligner.parallel.launch.job import launch, world_size
 from nemo_aligner.parallel.mesh import World
@@ -37,6 +37,7 @@ from nemo_aligner.rewards.function import RewardFunction, RewardSource
 from nemo_aligner.rollout.episodes.classes import Factories
 from nemo_aligner.rollout.episodes.toolbox import GivenTools
 from nemo_aligner.runs.outputs import append_lines, checked_output, files_named_in, writing_output
+from nemo_aligner.training.loaded import as_named
 
 _HELD_OUT = "model.data.data_prefix.validation"
 
