@@ -17,6 +17,7 @@ pytest.register_assert_rewrite("tests.helpers.agents", "tests.helpers.runs")
 from tests.helpers import runs, tiny  # noqa: E402
 
 gc.set_threshold(20_000, 10, 50)  # a full collection walks all that is imported, which takes most of a second
+os.register_at_fork(after_in_child=gc.freeze)  # a child that collected an old gloo group would wait for its threads
 torch.set_num_threads(1)
 transformers.logging.disable_progress_bar()
 os.environ["TOKENIZERS_PARALLELISM"] = "false"

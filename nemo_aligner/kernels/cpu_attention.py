@@ -15,7 +15,9 @@ from nemo_aligner.kernels.products import takes_onednn, through_onednn
 
 BLOCK = 96
 # A block's scores are held whole only up to this many, so that they stay in the processor's cache.
-_MOST_SCORES = 1 << 21
+_MOST_SCORES = 1 << 20
+# With narrower heads the softmax takes most of the time. oneDNN also keeps some code in memory for each shape it meets.
+_LEAST_HEAD_DIM = 64
 
 
 class _Block(NamedTuple):
@@ -102,7 +104,8 @@ class _Products:
 
 
 def _kernel_for(q: Tensor, keys: int) -> _Flash | _Products:
-    return _Products() if takes_onednn(q, keys) and len(q) * q.shape[1] * keys <= _MOST_SCORES else _Flash()
+    pays = q.shape[2] >= _LEAST_HEAD_DIM and len(q) * q.shape[1] * keys <= _MOST_SCORES
+    return _Products() if pays and takes_onednn(q, keys) else _Flash()
 
 
 class _BlockAttention(torch.autograd.Function):

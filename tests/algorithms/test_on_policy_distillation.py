@@ -43,8 +43,7 @@ def final_states(model, completions):
 def test_the_whole_vocabulary_gives_trls_loss_and_gradient(llama, peer, tmp_path, rollouts, beta):
     from trl.trainer.distillation_trainer import _chunked_divergence_loss
 
-    sampling = {"sampling_params.temperature": 0.7, "sampling_params.end_strings": list("aeot")}
-    own = keys(**sampling, **{} if beta is None else {"beta": beta})
+    own = keys(**{"sampling_params.temperature": 0.7}, **{} if beta is None else {"beta": beta})
     result = train(llama, peer, tmp_path, runs.one_step("distill"), own, {"model.data.top_k": 1000})
     assert len({len(each.tokens) for each in rollouts[0]}) > 1
     student, teacher = (AutoModelForCausalLM.from_pretrained(folder) for folder in (llama, peer))

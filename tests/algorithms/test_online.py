@@ -103,8 +103,7 @@ def test_several_clipped_updates_of_one_rollout_match_trl(llama, tmp_path, monke
         losses[-1].backward()
         torch.optim.SGD(policy.parameters(), 0.02).step()
     assert (name == "sapo" or result.metrics["train/clip_fraction"] > 0.1) and result.metrics["train/optim_step"] == 3
-    # GSPO's terms are about 1 and nearly cancel, so fp32 rounds their mean by a few times 1e-7.
-    assert result.metrics["train/loss"] == pytest.approx(sum(losses).item() / 3, rel=1e-4, abs=1e-6)
+    assert result.metrics["train/loss"] == pytest.approx(sum(losses).item() / 3, rel=1e-4)
     exported = AutoModelForCausalLM.from_pretrained(result.model)
     torch.testing.assert_close(exported.state_dict(), policy.state_dict(), **runs.TOLERANCE)
 
@@ -154,7 +153,6 @@ def logprobs(model, completion, temperature):
 
 def test_reinforce_matches_a_plain_implementation(llama, tmp_path, rollouts):
     keys = runs.one_step("reinforce") | own_keys("reinforce", **WARM) | {"model.reinforce.length_params.max_length": 5}
-    keys |= {"model.reinforce.sampling_params.end_strings": list("aeot")}
     keys |= {"trainer.reinforce.initial_policy_kl_penalty": 2, "trainer.reinforce.num_rollouts_per_prompt": 4}
     rows = [*PROMPTS[:3], PROMPTS[0]]  # equal prompts are still two groups
     first = runs.train("reinforce", llama, tmp_path, keys, {"model.optim.lr": 0.05}, rows=rows, reward=by_ids)

@@ -211,7 +211,7 @@ def test_a_decoding_step_waits_once_and_launches_little_with_every_sampling_sett
     generate(tiny.make_model(tmp_path, **SMALL), [[5, 6, 7], [5, 9]], overrides=BF16 | {"model.inference": keys})
     # The first two run the kernels' checks. A thirteenth reads the last token, since the host is a step ahead.
     assert [sum(each.values()) for each in counts[2:]] == [1] * 11, counts
-    assert all(each["graph"] == 1 and each.total() <= 80 for each in launches[2:-1]), launches
+    assert all(each["graph"] == 1 and each.total() <= 90 for each in launches[2:-1]), launches
 
 
 @pytest.mark.skipif(not POSED, reason="only posed tensors are counted")

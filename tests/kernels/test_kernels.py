@@ -132,6 +132,7 @@ def test_blocks_of_any_size_give_flash_attentions_result(rows, block, window, by
     inputs = [torch.randn(len(batch.tokens), heads, 8, generator=generator).requires_grad_() for heads in (4, 2, 2)]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cpu_attention, "BLOCK", block)
+        patch.setattr(cpu_attention, "_LEAST_HEAD_DIM", 0)
         patch.setattr(cpu_attention, "takes_onednn", lambda q, keys: by_products and keys != 5)
         patch.setattr(varlen, "varlen_attn", documented_varlen)
         patch.setattr(attention, "_asks_about_grouped_heads", lambda: False)

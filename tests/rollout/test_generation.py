@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TopKLogitsWarper, 
 from nemo_aligner import InputError, generate
 from nemo_aligner.models.decoder.stage import Decoder
 from nemo_aligner.rollout.builtin.choose import draw, keep_likeliest
-from nemo_aligner.rollout.builtin.noise import first_states, random_bits
+from nemo_aligner.rollout.builtin.noise import first_states, gumbel_noise
 from tests.helpers import runs, tiny
 
 PROMPTS = [row["prompt"] for row in tiny.prompt_rows(7)]
@@ -129,11 +129,12 @@ def test_filters_match_transformers(top_k, top_p):
     assert keep_likeliest(logits, top_k, top_p).equal(TopPLogitsWarper(top_p)(None, expected))
 
 
-def test_the_random_streams_are_splitmix64():
-    state = torch.tensor([1234567])
-    numbers = torch.cat([random_bits(state, 2), random_bits(state, 3)], 1).numpy().view(np.uint64)[0].tolist()
-    published = [6457827717110365317, 3203168211198807973, 9817491932198370423, 4593380528125082431]
-    assert numbers == [*published, 16408922859458223821]  # the reference C code's, from this state
+def test_the_noise_is_numpys():
+    seeds = [*range(40), 2**63 + 5]
+    states = first_states(seeds)
+    noise = torch.cat([gumbel_noise(states, count) for count in (1, 450, 450, 7)], 1)
+    expected = np.stack([np.random.default_rng(seed).gumbel(size=908) for seed in seeds])
+    torch.testing.assert_close(noise, torch.from_numpy(expected).float(), rtol=0, atol=1e-6)
 
 
 def test_draws_follow_the_softmax():

@@ -64,7 +64,7 @@ class _SampledAlike:
         stop_ids = [id_ for id_ in stop_ids if id_ < vocabulary]
         self._stop_ids = to_device(torch.tensor(stop_ids, dtype=torch.int64), device)
         self._members: list[Decoding] = []
-        self._streams = torch.zeros(0, dtype=torch.int64, device=device)
+        self._streams = torch.zeros(0, 4, dtype=torch.int64, device=device)
         self._too_early = np.zeros(0, np.int64)
         """For how many more tokens each sequence may not stop."""
         self._seen = torch.zeros(0, vocabulary * (params.repetition_penalty != 1), dtype=torch.bool, device=device)
