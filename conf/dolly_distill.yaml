@@ -1,4 +1,4 @@
-# Distillation on Dolly, from stored logits or from --teacher. examples/offline/run.sh runs both.
+# Distillation on Dolly, from stored logits or from --teacher.
 pretrained_checkpoint:
   restore_from_path: HuggingFaceTB/SmolLM2-135M-Instruct
 

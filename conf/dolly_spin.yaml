@@ -1,4 +1,4 @@
-# SPIN on Dolly. examples/offline/run.sh runs it.
+# SPIN on Dolly.
 pretrained_checkpoint:
   restore_from_path: HuggingFaceTB/SmolLM2-135M-Instruct
 

@@ -1,4 +1,4 @@
-# DPO on Anthropic's helpfulness pairs. examples/offline/run.sh runs it.
+# DPO on Anthropic's helpfulness pairs.
 pretrained_checkpoint:
   restore_from_path: distilbert/distilgpt2
 

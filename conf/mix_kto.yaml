@@ -1,4 +1,4 @@
-# KTO on answers marked good or bad. examples/offline/run.sh runs it.
+# KTO on answers marked good or bad.
 pretrained_checkpoint:
   restore_from_path: HuggingFaceTB/SmolLM2-135M-Instruct
 

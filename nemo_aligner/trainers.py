@@ -27,6 +27,7 @@ from nemo_aligner.config.settings import leaves
 from nemo_aligner.console import is_first_process, speak
 from nemo_aligner.data.read.python_rows import Data, PathLike, files_or_rows
 from nemo_aligner.errors import AlignerError, InputError
+from nemo_aligner.losses.language import ExpertTokenLoss
 from nemo_aligner.losses.policy_gradient import PerTokenLoss
 from nemo_aligner.losses.preference import PairLoss
 from nemo_aligner.models.loaded.save import SavedModel, check_model, is_loaded
@@ -239,15 +240,29 @@ class GRPOTrainer(Trainer):
 
 
 class CHORDTrainer(Trainer):
-    """CHORD. The extra argument `expert` is the expert data, in any form that `train` accepts."""
+    """CHORD.
+
+    Args:
+        expert: The expert data, in any form that `train` accepts.
+        expert_loss: Replaces the loss on that data. It takes the tokens' log-probs, and returns one loss for each.
+    """
 
     algorithm = CHORD
 
-    def __init__(self, *arguments: Any, expert: Data | None = None, overrides: Any = (), **named: Any) -> None:
+    def __init__(
+        self,
+        *arguments: Any,
+        expert: Data | None = None,
+        expert_loss: ExpertTokenLoss | None = None,
+        overrides: Any = (),
+        **named: Any,
+    ) -> None:
+        if not (expert_loss is None or callable(expert_loss)):
+            raise InputError(f"expert_loss must be a function, not {expert_loss!r}")
         files, rows = files_or_rows(expert)
         short_form = [literal("model.chord.expert_file", files)] if files else []
         super().__init__(*arguments, overrides=[*short_form, *as_overrides(overrides)], **named)
-        self._given = replace(self._given, expert=rows)
+        self._given = replace(self._given, expert=rows, expert_loss=expert_loss)
         if rows is not None:
             self._refuse_both("the expert rows", "model.chord.expert_file")
 

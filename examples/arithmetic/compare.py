@@ -1,6 +1,6 @@
 """Train SmolLM2-135M-Instruct to add, by each online method and by SFT, on 24 updates of 64 sequences each.
 
-Usage, from the repository's root: compare.py OUT_FOLDER [RUN...]. plot.py draws the result.
+Usage, from the repository's root: compare.py OUT_FOLDER [RUN...].
 """
 
 import sys

@@ -41,7 +41,7 @@ def job_folders(parent: Path, jobs: Sequence[RunSettings], swept: Sequence[Seque
     folders: dict[str, Path] = {}
     for own, choices in zip(values, swept, strict=True):
         # Defaults are left out, so that a release with new keys finds the same folders.
-        given = {k: x for k, x in own.items() if x != defaults.get(k) and (k in varied or not _FREE.fullmatch(k))}
+        given = {k: x for k, x in own.items() if (k in varied if _FREE.fullmatch(k) else x != defaults.get(k))}
         ending = hashlib.sha256(json.dumps([jobs[0].section, given], sort_keys=True).encode()).hexdigest()[:8]
         new = parent / f"{_label(choices) or jobs[0].section}_{ending}"
         if ending in folders:

@@ -33,7 +33,7 @@ class DefaultRates(NamedTuple):
 SUPERVISED = DefaultRates(3e-5, 5e-6, 3e-4)
 REWARD_MODEL = DefaultRates(3e-5, 3e-6, 3e-5)
 PREFERENCE = DefaultRates(2e-5, 5e-7, 5e-6)
-ONLINE = DefaultRates(5e-6, 1e-6, 1e-5)
+ONLINE = DefaultRates(2e-5, 1e-6, 1e-5)
 CRITIC = DefaultRates(1e-5, 3e-6, 3e-5)
 
 

@@ -1,11 +1,14 @@
 """Next-token prediction."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+
+from torch import Tensor
 
 from nemo_aligner.batch.outputs import Outputs
 from nemo_aligner.batch.sample import Sample
 from nemo_aligner.losses.base import Loss, Mean
+from nemo_aligner.losses.policy_gradient import call_token_loss
 
 
 class NextTokenLoss(Loss[Sample]):
@@ -40,15 +43,22 @@ class WeightedLikelihoodLoss(Loss[WeightedSample]):
         return {"loss": Mean(-weights * outputs.sample_sums(outputs.values), "batch", weight=1)}
 
 
+ExpertTokenLoss = Callable[[Tensor], Tensor]
+"""Takes the log-probs of the expert's tokens, and returns one loss for each."""
+
+
+@dataclass
 class ExpertLoss(Loss[Sample]):
     """CHORD's SFT loss on expert data. With `phi`, each token is weighted by p(1 - p), which carries no gradient."""
 
-    def __init__(self, phi: bool) -> None:
-        self.phi = phi
+    phi: bool
+    per_token: ExpertTokenLoss | None = None
+    """A user's replacement for the weighted negative log-prob."""
+
+    def _weighted(self, logprobs: Tensor) -> Tensor:
+        p = logprobs.detach().exp()
+        return -logprobs * (p * (1 - p) if self.phi else 1)
 
     def __call__(self, outputs: Outputs[Sample]) -> dict[str, Mean]:
-        p = outputs.values.detach().exp()
-        return {
-            "expert_loss": Mean(-outputs.values * (p * (1 - p) if self.phi else 1), "tokens", weight=1),
-            "expert_nll": Mean(-outputs.values, "tokens"),
-        }
+        losses = call_token_loss(self.per_token or self._weighted, outputs.values, outputs.values)
+        return {"expert_loss": Mean(losses, "tokens", weight=1), "expert_nll": Mean(-outputs.values, "tokens")}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from nemo_aligner.batch.outputs import Needs, Outputs
 from nemo_aligner.batch.sample import Sample
 from nemo_aligner.errors import InputError
 from nemo_aligner.losses.base import Loss, Mean, Peak, Terms
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -116,17 +119,18 @@ class TokenLoss(RolloutLoss):
         tokens = SampledTokens(
             outputs.values, self._old(outputs), self._advantages(outputs), outputs.entropy, reference
         )
-        return {"loss": Mean(call_token_loss(self.per_token, tokens), "tokens", weight=1), **self._health(outputs)}
+        losses = call_token_loss(self.per_token, tokens, outputs.values)
+        return {"loss": Mean(losses, "tokens", weight=1), **self._health(outputs)}
 
 
-def call_token_loss(per_token: PerTokenLoss, tokens: SampledTokens) -> Tensor:
-    """Call a user's loss, and refuse a result that cannot be trained on."""
+def call_token_loss(per_token: Callable[[T], Tensor], tokens: T, logprobs: Tensor) -> Tensor:
+    """Call a user's loss on `tokens`, which have these `logprobs`, and refuse a result that cannot be trained on."""
     losses = per_token(tokens)
     name = getattr(per_token, "__name__", "the loss")
     if not isinstance(losses, Tensor):
         raise InputError(f"{name} must return a tensor with one loss for each token, not {type(losses).__name__}")
-    if losses.shape != tokens.logprobs.shape:  # a mean would be that of one micro-batch, and depend on the layout
+    if losses.shape != logprobs.shape:  # a mean would be that of one micro-batch, and depend on the layout
         raise InputError(f"{name} must return one loss for each token, but its shape is {list(losses.shape)}")
-    if tokens.logprobs.requires_grad and not losses.requires_grad:
-        raise InputError(f"{name} has no gradient; compute it from tokens.logprobs or tokens.entropy")
+    if logprobs.requires_grad and not losses.requires_grad:
+        raise InputError(f"{name} has no gradient; compute it from the current log-probs or entropy")
     return losses

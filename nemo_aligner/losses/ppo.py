@@ -53,7 +53,7 @@ class ClippedPolicyLoss(Loss[PolicySample]):
         losses, clamped = clipped_surrogate(ratio, advantages, self.ratio_eps, self.ratio_eps)
         if self.per_token:
             tokens = SampledTokens(outputs.values, old, advantages, outputs.entropy, reference_logprobs=None)
-            losses = call_token_loss(self.per_token, tokens)
+            losses = call_token_loss(self.per_token, tokens, outputs.values)
         return {
             "policy_loss": Mean(losses, "tokens", weight=1),
             "entropy": Mean(outputs.entropy, "tokens", weight=-self.entropy_bonus),

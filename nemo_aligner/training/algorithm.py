@@ -63,6 +63,7 @@ class Given:
     """All the reward sources, if any of them is a Python function. Otherwise they are in `reward.source`."""
     expert: Rows | None = None
     loss: Callable[..., Any] | None = None
+    expert_loss: Callable[..., Any] | None = None
     tools: GivenTools = GivenTools()
     hooks: Collection[str] = ()
     """The methods that the caller's callbacks have, such as `on_step`."""

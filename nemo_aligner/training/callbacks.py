@@ -4,6 +4,9 @@ import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+from torch import Tensor
+
 from nemo_aligner.config.imports import describe
 from nemo_aligner.console import log
 from nemo_aligner.errors import AlignerError, InputError
@@ -35,12 +38,17 @@ class Callbacks:
         ended_by = None
         for name, method in self._methods(hook):
             try:
-                if only in (None, name) and method(step, dict(value) if isinstance(value, dict) else value):
+                if only in (None, name) and _is_true(method(step, dict(value) if isinstance(value, dict) else value)):
                     ended_by = ended_by or name
             except Exception as error:
                 self.failure = error
                 return AlignerError(f"the callback {name} raised {describe(error)}")
         return ended_by
+
+
+def _is_true(answer: object) -> bool:
+    """A method that happens to return something else, such as the path that it copied to, does not end the run."""
+    return isinstance(answer, bool | np.bool_ | Tensor) and bool(answer)
 
 
 def _check(callback: object) -> None:

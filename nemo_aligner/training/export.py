@@ -111,6 +111,8 @@ def _card(algorithm: Algorithm[Any, Any], state: RunState) -> Card:
         shown_as[f"model.{settings.section}.{'preference_loss' if settings.section == 'dpo' else 'loss'}"] = _name_of(
             given.loss
         )
+    if given.expert_loss:
+        shown_as[f"model.{settings.section}.expert_loss"] = _name_of(given.expert_loss)
     defaults = dict(leaves(default_settings(settings).model_dump(mode="json")))
     data = {split: dataset.origins for split, dataset in algorithm.all_datasets().items()} | state.data_origins
     return Card(

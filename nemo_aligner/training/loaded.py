@@ -12,6 +12,7 @@ from nemo_aligner.console import log
 from nemo_aligner.errors import InputError
 from nemo_aligner.models.loaded.save import SavedModel, check_model, is_peft, own_tokenizer, save_model, weights_digest
 from nemo_aligner.models.loaded.update import update_adapter, update_model, update_tokenizer
+from nemo_aligner.models.opening import open_files
 from nemo_aligner.runs.folder import named_folder, newest_state
 from nemo_aligner.runs.names import ADAPTER
 from nemo_aligner.training.result import Result
@@ -35,9 +36,15 @@ class _Trained(NamedTuple):
 _trained: WeakKeyDictionary[Any, _Trained] = WeakKeyDictionary()
 
 
+def _tokenizer_of(model: Any) -> Any:
+    """A trained `PeftModel` still names its base, whose tokenizer may not be the one that it was trained with."""
+    last = _trained.get(model) if is_peft(model) else None
+    return open_files(str(last.out)).tokenizer() if last else own_tokenizer(model)
+
+
 def saved_folder(model: Any, argument: str, with_weights: bool, spare_tokenizer: Any = None) -> str:
     """Save a loaded model that is not trained, such as a teacher, with the tokenizer from where it was loaded."""
-    if (tokenizer := own_tokenizer(model) or spare_tokenizer) is None:
+    if (tokenizer := _tokenizer_of(model) or spare_tokenizer) is None:
         raise InputError(f"there is no tokenizer where the {argument} was loaded from; save both, and pass the folder")
     return str(save_model(model, tokenizer, with_weights).folder)
 
@@ -47,7 +54,7 @@ def as_named(model: Any, argument: str = "model") -> Any:
     if isinstance(model, str | os.PathLike | None):
         return model
     check_model(model, argument)
-    if (tokenizer := own_tokenizer(model)) is None:
+    if (tokenizer := _tokenizer_of(model)) is None:
         raise InputError(f"there is no tokenizer where the {argument} was loaded from; save both, and pass the folder")
     saved = save_model(model, tokenizer)
     return f"{saved.adapter}@{saved.folder}" if saved.adapter else str(saved.folder)
@@ -97,7 +104,7 @@ class LoadedPolicy:
         is_same_run = last and out and out.resolve() == last.out and self._outline() in last.tokenizers
         if last and is_same_run and last.weights == weights_digest(self._model.state_dict()):
             return last.start
-        if (tokenizer := self.tokenizer or own_tokenizer(self._model)) is None:
+        if (tokenizer := self.tokenizer or _tokenizer_of(self._model)) is None:
             raise InputError("there is no tokenizer where the model was loaded from; pass one as tokenizer=")
         return save_model(self._model, tokenizer, with_weights)
 

@@ -340,8 +340,7 @@ class Loop:
         else:
             self.divergence.note_start(state.metrics)
         if validate:
-            is_regular = self._is_due(self.settings.loop.val_check_interval) or self._is_due(self._save_interval)
-            self.ending.validated(is_regular, has_sets=len(examples) > 1)
+            self.ending.validated(self._is_due(self.settings.loop.val_check_interval), has_sets=len(examples) > 1)
 
     def _validation_sets(self) -> Iterator[tuple[str, Sequence[Any]]]:
         data, loop = self.settings.model.data, self.settings.loop

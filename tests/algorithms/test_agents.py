@@ -190,10 +190,27 @@ def test_a_sampler_that_misses_an_update_stops_the_run(llama, tmp_path, monkeypa
     assert runs.series(tmp_path, "step") == [1]
 
 
+def test_episodes_that_are_all_cut_short_are_pointed_out(agent, tmp_path, warnings_):
+    keys = runs.own_keys("grpo", **{"length_params.max_length": 2}) | {"trainer.max_steps": 1}
+    keys |= {"model.encoder_seq_length": 400}
+    runs.train(
+        "grpo",
+        agent,
+        tmp_path,
+        keys,
+        rows=agents.rows(4),
+        tools=[agents.add],
+        reward=lambda prompts: [0] * len(prompts),
+    )
+    assert any("every episode was cut short" in each for each in warnings_)
+
+
 def test_eval_and_the_report_show_episodes(run):
     out = run.alone(*CASES[3])
     result = evaluate(out, agents.rows(6, seed=2), **SETUPS["environment"], devices=2)
     assert result.figures["tool_calls"].model.value > 0 and "failed calls" in str(result)
+    cut_short = [row["responses"][0]["model"]["cut_short"] for row in result.rows]
+    assert result.figures["cut_short"].model.value == pytest.approx(sum(cut_short) / 6)
     for response in (row["responses"][0][role] for row in result.rows for role in ("model", "base")):
         assert response["messages"][-1]["content"] == response["response"] and response["reward"] is not None
     assert "Evaluated in single turns" in str(evaluate(out, agents.rows(2), base="", reward=lambda prompts: [1, 1]))

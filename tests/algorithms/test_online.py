@@ -8,6 +8,7 @@ import torch
 import trl
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from examples.proofs.few_experts import phi_with_gradient
 from nemo_aligner import CHORDTrainer, InputError
 from nemo_aligner.algorithms.online.chord import MixingSettings
 from nemo_aligner.config.load import read_config
@@ -136,6 +137,8 @@ def test_a_loss_function_replaces_the_methods_own(llama, tmp_path, algorithm):
     [
         ("rs", {}, {"loss": unclipped}, "rs takes no loss"),
         ("grpo", {}, {"loss": "dapo"}, "loss must be a function"),
+        ("chord", {}, {"expert_loss": "phi"}, "expert_loss must be a function"),
+        ("chord", {}, {"expert_loss": lambda logprobs: -logprobs.mean()}, "one loss for each token"),
         ("ppo", {}, {"loss": lambda tokens: unclipped(tokens).mean()}, "one loss for each token"),
         ("grpo", {"loss_type": "cispo", "ratio_eps_high": 0.28}, {}, "the cap on the ratio itself"),
         ("grpo", {"loss_type": "dapo", "loss_mean": "sequence"}, {}, "leave loss_mean out"),
@@ -216,16 +219,20 @@ def test_chord_at_either_end_is_grpo_or_sft(llama, tmp_path, mu, other):
     torch.testing.assert_close(runs.weights(chord.model), runs.weights(alone.model), rtol=0, atol=0)
 
 
-def test_chord_mixes_the_two_gradients(llama, tmp_path):
+@pytest.mark.parametrize("given", [None, phi_with_gradient])
+def test_chord_mixes_the_two_gradients(llama, tmp_path, given):
     expert = [{"prompt": row["prompt"], "completion": row["rejected"]} for row in tiny.pair_rows(5)]
     own = own_keys("chord", mu_valley=0.3, **WARM)
-    chord = runs.train("chord", llama, tmp_path / "chord", runs.one_step("chord"), own, expert=expert)
+    chord = runs.train(
+        "chord", llama, tmp_path / "chord", runs.one_step("chord"), own, expert=expert, expert_loss=given
+    )
     grpo = runs.train("grpo", llama, tmp_path / "grpo", runs.one_step("grpo"), own_keys("grpo", **WARM))
 
     model, tokenizer = AutoModelForCausalLM.from_pretrained(llama), AutoTokenizer.from_pretrained(llama)
     pieces = [(tokenizer.encode(row["prompt"]), tokenizer.encode(row["completion"] + "<|im_end|>")) for row in expert]
     logp = torch.cat([runs.transformers_logprobs(model, p + a)[len(p) - 1 :] for p, a in pieces])
-    sft = -(logp * (logp.exp() - (2 * logp).exp()).detach()).mean()
+    phi = logp.exp() - (2 * logp).exp()
+    sft = -(logp * (phi if given else phi.detach())).mean()
     after = dict(AutoModelForCausalLM.from_pretrained(grpo.model).named_parameters())
     # A term with GRPO's value and gradient.
     slope = sum(

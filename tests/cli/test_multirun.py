@@ -92,6 +92,8 @@ def test_a_changed_sweep_keeps_only_the_folders_of_the_same_jobs(sweep, tmp_path
     assert planned(sweep(RATES, "trainer.max_steps=9", "--devices", "2", "--dry-run")[1]) == [low, high]
     assert not {low, high} & set(planned(sweep(RATES, "model.global_batch_size=2", "--dry-run")[1]))
     assert len(set(planned(sweep("trainer.max_steps=1,2", "--dry-run")[1]))) == 2
+    stopping = "exp_manager.create_early_stopping_callback=false,true"
+    assert low not in planned(sweep("model.optim.lr=0.01", stopping, "--dry-run")[1])
 
 
 def test_a_folders_name_has_no_path_and_no_secret(sweep, monkeypatch):

@@ -95,6 +95,17 @@ def test_rows_stay_frozen_in_a_chat_model_and_with_the_switch_off(llama, bases, 
         runs.train("sft", llama, tmp_path / "refused", LORA, ADDED, off)
 
 
+@pytest.mark.parametrize(("distance", "is_trained"), [(0.06, False), (0.001, True)])
+def test_a_chat_models_markers_may_be_as_close_as_granites(llama, tmp_path, distance, is_trained):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(llama), AutoTokenizer.from_pretrained(llama)
+    table, marker = model.get_input_embeddings().weight.data, tokenizer.convert_tokens_to_ids("<|im_start|>")
+    table[marker] = table[-1]
+    table[marker, 0] += distance * table.norm(dim=1).mean()
+    for each in (model, tokenizer):
+        each.save_pretrained(tmp_path / "chat")
+    assert bool(trained_rows(runs.train("sft", tmp_path / "chat", tmp_path / "run", LORA, UNTRAINED))) == is_trained
+
+
 LAYOUTS = {
     "tp2": runs.layout(tp=2),
     "tp2-sequence": runs.layout(tp=2, sequence_parallel=True),

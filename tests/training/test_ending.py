@@ -159,6 +159,18 @@ def test_a_validation_at_the_time_limit_costs_no_patience(llama, tmp_path):
     assert [train(llama, tmp_path, keys).ended_by for _ in range(2)] == [None, "early_stopping"]
 
 
+def test_a_validation_for_a_checkpoint_costs_no_patience(llama, tmp_path):
+    assert train(llama, tmp_path, patience(2, min_delta=100) | {"trainer.sft.save_interval": 1}).step == 4
+
+
+def test_only_a_boolean_ends_a_run(llama, tmp_path):
+    class Copy:
+        def on_step(self, step, metrics):
+            return "a path" if step < 3 else torch.tensor(True)
+
+    assert train(llama, tmp_path, {}, callbacks=[Copy()]).step == 3
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", [runs.layout(tp=2), {"model.engine": "megatron"}], ids=["ranks", "megatron"])
 def test_the_best_step_is_exported_on_any_layout(llama, tmp_path, overfitted, layout):

@@ -209,6 +209,24 @@ def test_a_named_model_takes_a_loaded_tokenizer(llama, tmp_path):
     runs.assert_same_run(runs.train("sft", llama, tmp_path / "run", QUICK, tokenizer=tokenizer).out, expected.out)
 
 
+def test_a_run_takes_a_loaded_tokenizer_and_its_adapter_says_why_not(llama, tmp_path):
+    first, (_, tokenizer) = runs.train("sft", llama, tmp_path / "first", QUICK, runs.LORA), load(llama)
+    expected = runs.train("sft", first.model, tmp_path / "expected", QUICK)
+    runs.assert_same_run(runs.train("sft", first.out, tmp_path / "run", QUICK, tokenizer=tokenizer).out, expected.out)
+    with pytest.raises(InputError, match="nemo-aligner convert"):
+        runs.train("sft", first.out / "adapter", tmp_path / "refused", QUICK, tokenizer=tokenizer)
+
+
+def test_a_trained_peft_model_generates_under_the_template_that_it_learnt(llama, tmp_path):
+    base, tokenizer = load(llama)
+    tokenizer.chat_template = tiny.CHATML.replace("m['content']", "'the ' + m['content']")
+    model = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM"))
+    result = runs.train("sft", model, tmp_path, QUICK, tokenizer=tokenizer)
+    rows, keys = [{"prompt": [{"role": "user", "content": "Hi"}]}], {"model.inference.length_params.max_length": 3}
+    (line,), (expected,) = (generate(each, rows, overrides=keys) for each in (model, result.model))
+    assert line["logprobs"] == pytest.approx(expected["logprobs"], abs=1e-4)
+
+
 def test_a_model_that_is_not_updated_is_pointed_out(llama, tmp_path, warnings_):
     model, _ = load(llama)
     runs.train("rm", model, tmp_path / "rm", QUICK)

@@ -95,7 +95,7 @@ class CHORD(GRPO[CHORDSettings]):
         self.expert_data = self.prepare_data(self.answers.supervised, list[Sample], records=records)
         rows = self.expert_data["expert"]
         self.expert = Cycle("expert", rows, settings.model.seed if data.shuffle else None)
-        self.expert_loss = ExpertLoss(chord.enable_phi_function)
+        self.expert_loss = ExpertLoss(chord.enable_phi_function, given.expert_loss)
         self.expert_batch_size = min(chord.expert_batch_size, len(rows.items))
         self.cycles.append(self.expert)
 

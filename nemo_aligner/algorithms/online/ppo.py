@@ -69,7 +69,7 @@ class PPOSettings(OnlineSettings):
     method_keys = ActorSettings
     loop_keys = PPOLoopSettings
     reward_layout = "critic"
-    rates = DefaultRates(5e-6, 5e-7, 5e-6)
+    rates = DefaultRates(2e-5, 5e-7, 5e-6)
     aliases = (
         (r"model\.(reward_standardization\.\w+)", r"critic.\1"),
         (r"remote_critic_rm\.(reward_model\.\w+)", r"remote_rm.\1"),

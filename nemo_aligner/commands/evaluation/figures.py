@@ -30,6 +30,7 @@ _SHOWN = {
     "turns": ("turns", ".2f"),
     "tool_calls": ("tool calls", ".2f"),
     "tool_failures": ("failed calls", ".2f"),
+    "cut_short": ("episodes cut short", ".1%"),
     "kl": ("KL per response", ".3f"),
     "kl_per_token": ("KL per token", ".4f"),
 }

@@ -138,6 +138,7 @@ class LanguageComparison:
         result.add("finished", column("finished"), SHARE)
         for name in ("turns", "tool_calls", "tool_failures"):
             result.add(name, column(name))
+        result.add("cut_short", column("cut_short"), SHARE)
         per_token = []
         for place, logprob in sides[0].sampled_logprobs.items():
             lines[place]["kl"] = kl = logprob - sides[-1].sampled_logprobs[place]

@@ -26,8 +26,10 @@ from nemo_aligner.errors import InputError
 from nemo_aligner.models.files import ModelFiles
 from nemo_aligner.models.fingerprint import fingerprint
 from nemo_aligner.models.hub import HubFolder
+from nemo_aligner.models.opening import open_files
 from nemo_aligner.models.small_files import CONFIG, GENERATION_CONFIG, Files, read_files, write_files
 from nemo_aligner.models.source import ModelSource
+from nemo_aligner.models.trained.files import TrainedFiles
 
 _CONFIGS = (CONFIG, GENERATION_CONFIG)
 
@@ -87,7 +89,7 @@ def weights_digest(tensors: Mapping[str, torch.Tensor]) -> str:
 def save_model(model: Any, tokenizer: Any, with_weights: bool = True) -> SavedModel:
     """Save a loaded model, or pair a named one with `tokenizer`. Without weights, the folder serves a dry run."""
     if isinstance(model, str):
-        return _with_tokenizer(ModelFiles(model), tokenizer, with_weights)
+        return _with_tokenizer(open_files(model), tokenizer, with_weights)
     base = _own_copy(model)
     savable = [tokenizer, base.config, *([base.generation_config] if base.can_generate() else [])]
     small, (name, stored) = _small_files(*savable), _origin(base.name_or_path)
@@ -107,6 +109,11 @@ def save_model(model: Any, tokenizer: Any, with_weights: bool = True) -> SavedMo
 
 
 def _with_tokenizer(files: ModelFiles, tokenizer: Any, with_weights: bool) -> SavedModel:
+    if isinstance(files, TrainedFiles):
+        raise InputError(
+            f"{files.name} is an adapter or a checkpoint, so it cannot take another tokenizer; first make a model of "
+            "it with `nemo-aligner convert`"
+        )
     files.check_loadable()
     _check_size(tokenizer, files.config().get_text_config().vocab_size)
     small = {name: data for name, data in files.small_files.items() if name in _CONFIGS} | _small_files(tokenizer)

@@ -16,6 +16,8 @@ from nemo_aligner.models.source import ROWS_AT_A_TIME, ModelSource
 # A distance, relative to the mean row norm. In SmolLM2-135M-Instruct, `<|im_end|>` is 0.14 from its nearest row, and an
 # unused token below 0.001. DistilGPT2's unused bytes are at 0.05, and common words in both at about 0.5.
 _NEAR = 0.1
+# A chat model has been trained on its template, yet the role markers of Granite 4.0 are only 0.06 from each other.
+_NEAR_IN_CHAT_MODEL = 0.01
 
 
 def unlearnt_tokens(source: ModelSource, encoder: Encoder, chat_format: ChatFormat) -> set[int]:
@@ -26,18 +28,18 @@ def unlearnt_tokens(source: ModelSource, encoder: Encoder, chat_format: ChatForm
     is_chat_model = has_template and own_ends.issuperset(chat_format.stop_ids)
     claimed = used if is_chat_model else used & {*own_ends, encoder.tokenizer.bos_token_id}
 
-    read = source.reader()
-    unlearnt = (used - claimed) | _look_unused(read("embed.weight"), claimed)
+    read, near = source.reader(), _NEAR_IN_CHAT_MODEL if is_chat_model else _NEAR
+    unlearnt = (used - claimed) | _look_unused(read("embed.weight"), claimed, near)
     if "head" in source.spec.tables():  # prompt-only tokens, such as BOS, need no trained row in the head
-        unlearnt |= _look_unused(read("head.weight"), claimed & set(chat_format.stop_ids or encoder.stop_ids[:1]))
+        unlearnt |= _look_unused(read("head.weight"), claimed & set(chat_format.stop_ids or encoder.stop_ids[:1]), near)
     return unlearnt
 
 
-def _look_unused(table: Tensor, tokens: Set[int]) -> set[int]:
+def _look_unused(table: Tensor, tokens: Set[int], relative_distance: float) -> set[int]:
     """The tokens whose row is near zero or another row, where weight decay and shared gradients leave unused rows."""
     ids, blocks = sorted(tokens), table.split(ROWS_AT_A_TIME)
     rows = table[ids].float()
-    near = _NEAR * torch.cat([block.float().norm(dim=1) for block in blocks]).mean()
+    near = relative_distance * torch.cat([block.float().norm(dim=1) for block in blocks]).mean()
     neighbours = torch.cat([torch.cdist(rows, block.float()) <= near for block in blocks], dim=1).sum(1) - 1
     unused = (neighbours > 0) | (rows.norm(dim=1) <= near)
     return {id_ for id_, is_unused in zip(ids, unused.tolist(), strict=True) if is_unused}

@@ -64,6 +64,11 @@ class Warnings:
         rewards = {each.reward for each in attempts} - {None}
         if not rewards:
             return "every reward of a rollout was None, which teaches nothing. Check that the rows have what it needs"
+        if len(rewards) == 1 and all(each.episode and each.episode.cut_short for each in attempts):
+            return (
+                "every episode was cut short and got the same reward, so the reward teaches nothing. Raise "
+                f"{self._key}.length_params.max_length, which counts the tools' results too, or {self._key}.max_turns"
+            )
         if grouped and all(len({each.checksum for each in group}) == 1 for group in groups):
             cause = "use_greedy is on" if self._settings.sampling_params.use_greedy else "raise the temperature"
             return f"each prompt's responses were the same, so the reward teaches nothing; {cause}"
