@@ -191,8 +191,8 @@ def test_a_sampler_that_misses_an_update_stops_the_run(llama, tmp_path, monkeypa
 
 
 def test_episodes_that_are_all_cut_short_are_pointed_out(agent, tmp_path, warnings_):
-    keys = runs.own_keys("grpo", **{"length_params.max_length": 2}) | {"trainer.max_steps": 1}
-    keys |= {"model.encoder_seq_length": 400}
+    keys = runs.own_keys("grpo", **{"length_params.max_length": 2, "sampling_params.end_strings": []})
+    keys |= {"model.encoder_seq_length": 400, "trainer.max_steps": 1}
     runs.train(
         "grpo",
         agent,
