@@ -31,9 +31,18 @@ def _ratings(trial: Trial) -> list[Row]:
     return trial.once("ratings", select)
 
 
+def _labelled(trial: Trial) -> list[Row]:
+    return trial.command("labelled", ["steerlm", "chat"], _ratings(trial))
+
+
 def _conditioned(trial: Trial) -> str:
-    rows = trial.command("labelled", ["steerlm", "chat"], _ratings(trial))
-    return trial.train("steerlm", SFTTrainer, START, rows, {"trainer.max_epochs": 3})
+    return trial.train("steerlm", SFTTrainer, START, _labelled(trial), {"trainer.max_epochs": 3})
+
+
+def _unconditioned(trial: Trial) -> str:
+    """The same training without labels. The conditioned model has never seen a turn without one, so it is no base."""
+    rows = [row | {"type": None} for row in _labelled(trial)]
+    return trial.train("unconditioned", SFTTrainer, START, rows, {"trainer.max_epochs": 3})
 
 
 def _as_asked(trial: Trial, name: str, model: str) -> list[float]:
@@ -59,10 +68,12 @@ def steerlm2(trial: Trial) -> Metrics:
     rated = trial.command("rated", ["steerlm", "regression"], _ratings(trial))
     attributes = trial.train("attributes", RewardModelTrainer, START, rated, {"trainer.max_epochs": 2})
     start = _conditioned(trial)
-    words = ["steerlm", "sample", "--model", start, "--reward", attributes, f"model.seed={trial.seed}"]
-    words += ["steerlm2.num_responses=4", f"model.inference.length_params.max_length={TOKENS}"]
+    words = ["steerlm", "sample", "--model", start, "--reward", attributes, "--base", _unconditioned(trial)]
+    words += [f"model.seed={trial.seed}", "steerlm2.num_responses=4"]
+    words += [f"model.inference.length_params.max_length={TOKENS}"]
     prompts = [{"prompt": PROMPT, "response": "", "quality": label} for label in LABELS] * 96
-    model = trial.train("steerlm2", SteerLM2Trainer, start, trial.command("candidates", words, prompts), {})
+    candidates = trial.command("candidates", words, prompts)
+    model = trial.train("steerlm2", SteerLM2Trainer, start, candidates, {"trainer.max_epochs": 2})
     return {"Share as asked": (_as_asked(trial, "steerlm", start), _as_asked(trial, "steerlm2", model))}
 
 
