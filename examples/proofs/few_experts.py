@@ -1,6 +1,6 @@
 """CHORD's case: an answer format that the model never tries by itself, few expert rows, and many prompts with a reward.
 
-The prompt "Anna put 7 red cups in the shed. Where?" has the answer " [shed]". Every recipe makes the same number of
+The prompt "Anna put 7 cups in the shed. Where?" has the answer " [shed]". Every recipe makes the same number of
 updates. An update has 64 sequences, except that SFT has only the 8 expert rows to train on.
 """
 
@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from examples.proofs.trial import START, Metrics, Row, Trial
+from examples.proofs.trial import NO_END, START, Metrics, Row, Trial
 from nemo_aligner import CHORDTrainer, GRPOTrainer, RejectionSamplingTrainer, SFTTrainer, Trainer
 
 UPDATES, EXPERT_ROWS, TOKENS = 48, 8, 4
@@ -65,7 +65,7 @@ def _experts(trial: Trial) -> list[Row]:
 
 
 def _sft(trial: Trial, updates: int) -> str:
-    keys = {"trainer.max_steps": updates, "model.global_batch_size": EXPERT_ROWS, "model.data.add_eos": False}
+    keys = {"trainer.max_steps": updates, "model.global_batch_size": EXPERT_ROWS} | NO_END
     return trial.train(f"sft-{updates}", SFTTrainer, START, _experts(trial), keys)
 
 
@@ -80,7 +80,7 @@ def online(
     section = trainer.algorithm.schema.section
     rollout = {"num_rollout_samples": 8, "num_rollouts_per_prompt": 8, "length_params": {"max_length": TOKENS}}
     keys = {f"model.{section}": rollout | {"mask_unfinished": False} | keys}
-    keys |= {"trainer.max_steps": UPDATES - sft_updates, "model.data.add_eos": False}
+    keys |= {"trainer.max_steps": UPDATES - sft_updates} | NO_END
     prompts = rows(8 * UPDATES, held_out=False, seed=trial.seed)
     return _change(trial, start, trial.train(name, trainer, start, prompts, keys, reward=correct, **arguments))
 

@@ -2,12 +2,11 @@
 
 from examples.proofs import measure
 from examples.proofs.reviews import Review
-from examples.proofs.trial import START, Metrics, Row, Trial
+from examples.proofs.trial import NO_END, START, Metrics, Row, Trial
 from nemo_aligner import DistillationTrainer, SPINTrainer
 
 TEACHER = "openai-community/gpt2"
 ROWS, WORDS, TOKENS = 256, 10, 12
-NO_END = {"model.data.add_eos": False}  # a continuation is not a whole review
 LENGTH = {"length_params": {"max_length": TOKENS}}
 
 

@@ -8,7 +8,7 @@ from functools import partial
 
 from examples.proofs import measure
 from examples.proofs.reviews import Review
-from examples.proofs.trial import START, Metrics, Row, Trial
+from examples.proofs.trial import NO_END, START, Metrics, Row, Trial
 from nemo_aligner import DPOTrainer, KTOTrainer, PPOTrainer, ReinforceTrainer, RewardModelTrainer
 
 TOKENS = 16
@@ -16,7 +16,6 @@ PAIRS, CANDIDATES = 320, 4
 RESPONSES = 2
 """To each held-out prompt."""
 POSITIVE, KL = "Share positive", "KL from the start"
-NO_END = {"model.data.add_eos": False}  # a continuation is not a whole review
 OFFLINE = NO_END | {"trainer.max_epochs": 2}
 
 
@@ -94,10 +93,8 @@ def reward_model(trial: Trial) -> Metrics:
         good, bad = ([" ".join(x.words[-32:]) for x in reviews if x.positive == side] for side in (True, False))
         return [{"chosen": chosen, "rejected": rejected} for chosen, rejected in zip(good, bad, strict=False)]
 
-    model, held_out = (
-        trial.train("rm", RewardModelTrainer, START, pairs(trial.reviews.train), NO_END),
-        pairs(trial.reviews.held_out),
-    )
+    model = trial.train("rm", RewardModelTrainer, START, pairs(trial.reviews.train), NO_END)
+    held_out = pairs(trial.reviews.held_out)
     chosen, rejected = (measure.rewards(model, [pair[side] for pair in held_out]) for side in ("chosen", "rejected"))
     right = [float(good > bad) for good, bad in zip(chosen, rejected, strict=True)]
     return {"Pairs ranked right, against chance": ([0.5] * len(right), right)}

@@ -14,6 +14,8 @@ from examples.proofs.reviews import Reviews
 from nemo_aligner import Trainer, generate
 
 START = "distilbert/distilgpt2"
+NO_END = {"model.data.add_eos": False}
+"""For answers that are only part of a text, and so get no end-of-sequence token."""
 
 T = TypeVar("T")
 Row = dict[str, Any]

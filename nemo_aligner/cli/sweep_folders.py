@@ -40,7 +40,8 @@ def job_folders(parent: Path, jobs: Sequence[RunSettings], swept: Sequence[Seque
     varied = {key for own in values for key in own if any(own[key] != other.get(key) for other in values)}
     folders: dict[str, Path] = {}
     for own, choices in zip(values, swept, strict=True):
-        # Defaults are left out, so that a release with new keys finds the same folders.
+        # Defaults are left out, so that a release with new keys finds the same folders. A free key counts only if
+        # it is swept, and then even at its default, or that job would share the hash of one that does not sweep it.
         given = {k: x for k, x in own.items() if (k in varied if _FREE.fullmatch(k) else x != defaults.get(k))}
         ending = hashlib.sha256(json.dumps([jobs[0].section, given], sort_keys=True).encode()).hexdigest()[:8]
         new = parent / f"{_label(choices) or jobs[0].section}_{ending}"
