@@ -26,6 +26,7 @@ START_ADAPTER = "start adapter"
 _CHANGED_DEFAULTS = (
     *("model.optim.lr", "critic.optim.lr", "exp_manager.export_dtype"),
     *("model.peft.peft_scheme", "model.peft.lora_tuning.target_modules", "critic.peft.peft_scheme"),
+    *("model.peft.lora_tuning.column_init_method", "critic.peft.lora_tuning.column_init_method"),
 )
 _NOT_IN_FIRST_RELEASE = {"model.peft.lora_tuning.train_new_tokens": False}
 

@@ -140,6 +140,19 @@ def test_an_adapter_from_peft_trains_as_it_does_there(models, tmp_path, family, 
         torch.testing.assert_close(ours, model(IDS).logits, rtol=1e-3, atol=1e-3)
 
 
+def test_adapters_start_as_pefts_do(llama, tmp_path):
+    """The default rates are meant for this start. At Xavier's larger one, two updates broke a model's tool calls."""
+    out = runs.train("sft", llama, tmp_path, {"model.peft.peft_scheme": "lora", "trainer.max_steps": 0}).out
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=32, target_modules="all-linear")
+    theirs = peft.get_peft_model_state_dict(peft.get_peft_model(AutoModelForCausalLM.from_pretrained(llama), config))
+    ours, shares = load_file(out / "adapter/adapter_model.safetensors"), torch.tensor([0, 0.25, 0.5, 0.75, 1])
+    assert ours.keys() >= theirs.keys() and theirs
+    for name, wanted in theirs.items():
+        tolerance = 0.15 * wanted.abs().max().item()
+        torch.testing.assert_close(ours[name].quantile(shares), wanted.quantile(shares), rtol=0, atol=tolerance)
+
+
 def test_an_adapter_with_a_module_per_expert(models, tmp_path):
     """As PEFT wrote them before Transformers stacked the experts. It still reads them."""
     torch.manual_seed(0)

@@ -21,9 +21,10 @@ from nemo_aligner.seeds import derive_seed
 
 # Values that do not signal a wish for LoRA: our defaults, and those in NeMo-Aligner's configs with `peft_scheme: none`.
 _AS_SHIPPED = [
-    LoraSettings(target_modules=targets, alpha=alpha).model_dump()
+    LoraSettings(target_modules=targets, alpha=alpha, column_init_method=init).model_dump()
     for targets in (["all"], ["attention_qkv"])
     for alpha in (None, 32)
+    for init in ("kaiming", "xavier")
 ]
 
 
@@ -101,8 +102,11 @@ def _choose(source: ModelSource, lora: LoraSettings, key: str) -> dict[str, Adap
 def _initial(method: str, shape: tuple[int, ...], seed: int) -> Tensor:
     if method == "zero":
         return torch.zeros(()).expand(shape)
+    generator = torch.Generator().manual_seed(seed)
+    if method == "kaiming":
+        return torch.empty(shape).uniform_(-1, 1, generator=generator) / math.sqrt(shape[-1])
     std = 0.2 if method == "normal" else math.sqrt(2 / sum(shape))
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)) * std
+    return torch.randn(shape, generator=generator) * std
 
 
 def with_saved_adapter(source: ModelSource, name: str | None) -> ModelSource:

@@ -23,6 +23,8 @@ TARGETS = {
 }
 """A name in `target_modules` -> the projections that it stands for."""
 
+InitMethod = Literal["kaiming", "xavier", "normal", "zero"]
+
 _UNSET = "unset"
 _INHERITED = {"target_modules", "adapter_dim", "alpha", "train_new_tokens"}
 
@@ -40,9 +42,11 @@ class LoraSettings(Settings):
     """The dropout rate on each adapter's input."""
     layer_selection: list[PositiveInt] | None = None
     """The layers that get adapters, counted from 1. Unset: all."""
-    column_init_method: Literal["xavier", "normal", "zero"] = "xavier"
-    """How LoRA's A matrix is initialised. `normal` has a standard deviation of 0.2."""
-    row_init_method: Literal["xavier", "normal", "zero"] = "zero"
+    column_init_method: InitMethod = "kaiming"
+    """How LoRA's A matrix is initialised. `kaiming` is PEFT's way, and the default learning rates assume it. `xavier`
+    gives values, and so early updates, about 2.4 times as large. `normal` has a standard deviation of 0.2.
+    """
+    row_init_method: InitMethod = "zero"
     """How LoRA's B matrix is initialised. With `zero`, training starts from the base model's outputs."""
     train_new_tokens: bool = True
     """Also train the embedding and head rows of added tokens, and of template tokens that the base has not learnt."""
@@ -59,7 +63,7 @@ class LoraSettings(Settings):
     @model_validator(mode="after")
     def _can_learn(self) -> "LoraSettings":
         if self.column_init_method == self.row_init_method == "zero":
-            raise ValueError("with both factors at zero, neither gets a gradient; set column_init_method=xavier")
+            raise ValueError("with both factors at zero, neither gets a gradient; set column_init_method=kaiming")
         return self
 
 
