@@ -113,6 +113,31 @@ def test_two_steps_match_a_plain_implementation(llama, reward_model, tmp_path, r
     torch.testing.assert_close(exported.state_dict(), policy.state_dict(), **runs.TOLERANCE)
 
 
+def test_every_pass_updates_both_models_and_counts_in_their_schedules(gpt2, tmp_path, monkeypatch):
+    updates, update = {ClippedPolicyLoss: [], ClippedValueLoss: []}, TorchEngine.update
+
+    def recorded(self, samples, loss):
+        metrics = update(self, samples, loss)
+        updates[type(loss)].append(([each.tokens.tolist() for each in samples.own], metrics))
+        return metrics
+
+    monkeypatch.setattr(TorchEngine, "update", recorded)
+    optim = {"lr": 6e-3, "sched": {"name": "linear"}}
+    keys = {
+        "trainer.max_steps": 1,
+        "model.ppo": {"num_iterations": 3, "num_rollout_samples": 8, "mask_unfinished": False},
+        "model.global_batch_size": 4,
+        "model.optim": optim,
+        "critic.optim": optim,
+    }
+    runs.train("ppo", gpt2, tmp_path, keys)
+    for made in updates.values():
+        batches, metrics = zip(*made, strict=True)
+        assert batches == batches[:2] * 3 and batches[0] != batches[1]
+        assert [each["lr"] for each in metrics] == pytest.approx([6e-3, 5e-3, 4e-3, 3e-3, 2e-3, 1e-3])
+    assert updates[ClippedPolicyLoss][2][1]["clip_fraction"] > 0  # the ratio is still to the policy that sampled
+
+
 def test_the_first_update_is_on_policy_and_the_sampler_keeps_up(gpt2, tmp_path):
     keys = {"model.micro_batch_size": 1, "model.forward_micro_batch_size": 5, "model.optim.lr": 1e-3}
     out = runs.train("ppo", gpt2, tmp_path, keys, {"model.ppo.sampling_params.temperature": 0.6}).out

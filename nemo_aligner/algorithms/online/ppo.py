@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, ValidationInfo, field_validator
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, ValidationInfo, field_validator
 from torch import Tensor
 
 from nemo_aligner.algorithms.online.critic import Critic, CriticSettings, LocalCritic
@@ -55,6 +55,8 @@ class ActorSettings(RolloutSettings):
     """Clip range: the probability ratio is clipped to 1 plus or minus this value."""
     entropy_bonus: NonNegativeFloat = 0.0
     """Weight of the entropy bonus: the mean token entropy, which is subtracted from the loss."""
+    num_iterations: PositiveInt = 1
+    """Number of passes that the policy and the critic make over each rollout: TRL's `num_ppo_epochs`."""
 
 
 class RemoteCriticSettings(Settings):
@@ -176,13 +178,14 @@ class PPO(OnlineAlgorithm[PPOSettings]):
         return replace(outline, offloaded=[*outline.offloaded, *["critic"] * settings.critic.offload_adam_states])
 
     def updates_in_step(self, prompts: int) -> int:
-        return self.updates_for(prompts)
+        return self.updates_for(prompts) * self.settings.method.num_iterations
 
     def planned_updates(self, role: str, batch_sizes: Sequence[int]) -> int:
         if role != "critic":
             return super().planned_updates(role, batch_sizes)
         rollouts = [*[self.batch_size] * self.settings.loop.critic_warmup_steps, *batch_sizes]
-        return sum(math.ceil(size / self.settings.critic.global_batch_size) for size in rollouts)
+        passes, per_update = self.settings.method.num_iterations, self.settings.critic.global_batch_size
+        return sum(math.ceil(passes * size / per_update) for size in rollouts)
 
     def start(self, batch_sizes: Sequence[int]) -> None:
         self.critic: Critic
@@ -222,13 +225,14 @@ class PPO(OnlineAlgorithm[PPOSettings]):
     def step(self, step: Step[Prompt]) -> Report:
         """Roll out, then train both models. A remote critic trains beside the actor: `time_critic` is the wait."""
         warmup = self.settings.loop.critic_warmup_steps if step.number == 1 else 0
+        passes = self.settings.method.num_iterations
         for round_, prompts in enumerate([step.items, *islice(step.upcoming(), warmup)]):
             groups = self.roll_out(prompts, "rollout", step.number, round_) if round_ else self.rollouts.take(step)
             experience = self._experience(groups, step.number, round_)
             with self.timed("critic"):
-                trained = self.critic.train(experience.for_critic)
+                trained = self.critic.train(experience.for_critic.select([*range(len(prompts))] * passes))
             if round_ == warmup:
-                actor = self.train_on(experience.shuffled, experience.for_actor, self.actor_loss)
+                actor = self.train_on(experience.shuffled, experience.for_actor, self.actor_loss, passes)
             with self.timed("critic"):
                 critic = trained()
         metrics = {**actor, **{f"critic_{name}": value for name, value in critic.items()}, **experience.metrics}
