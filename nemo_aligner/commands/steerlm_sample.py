@@ -1,6 +1,7 @@
 """`steerlm sample`: samples responses from a conditioned model, with the three log-probs that SteerLM 2.0 needs."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated
 
@@ -8,6 +9,7 @@ import torch
 from pydantic import Field, PositiveFloat
 
 from nemo_aligner.batch.chunks import chunks
+from nemo_aligner.batch.sample import Sample
 from nemo_aligner.commands.generate import GenerateSettings
 from nemo_aligner.commands.language_model import LanguageModel
 from nemo_aligner.commands.steerlm import AnnotateSettings, AttributeModel
@@ -37,7 +39,8 @@ class CandidateSettings(Settings):
     num_responses: Annotated[int, Field(ge=2)] = 8
     """Number of responses to sample for each prompt."""
     base_model: str | None = None
-    """`--base`: the model whose unconditioned log-prob is log P(y|x). Unset: `--model`, without the label."""
+    """`--base`: the model whose unconditioned log-prob is log P(y|x). Unset: `--model`'s own log-prob, under the label.
+    """
     keep_unfinished: bool = False
     """Keep responses that were cut off, scored as if they ended there. Training may then reward stopping mid-sentence.
     """
@@ -76,9 +79,9 @@ class _Sampling:
         if params.temperature != 1 or params.sampling.is_filtered:
             log.warning("with these sampling_params, log Q is not the probability that an answer was sampled with")
         self.policy, base = LanguageModel(settings, world), settings.steerlm2.base_model
-        self.base = LanguageModel(settings, world, base) if base else self.policy
+        self.base = LanguageModel(settings, world, base) if base else None
         self.rater = AttributeModel(settings.reward.source, "--reward", settings, world)
-        length = min(self.policy.sequence_length, self.base.sequence_length)
+        length = min(each.sequence_length for each in (self.policy, self.base) if each)
         reserved = min(self.generation.max_new_tokens(length), length - 1)
         data = settings.model.data  # drop overlong prompts: a truncated one would differ from the row's
         data = data.model_copy(update={"overlong": "drop"}) if data.overlong == "truncate" else data
@@ -129,47 +132,39 @@ class _Sampling:
         if lost:
             log.warning("dropped: %s", problem)
 
-    def _unconditioned(self, record: Record) -> Record:
-        """The dialogue as the base model sees it: without labels, and in that model's chat template if it has one."""
-        chat = as_chat(record)
-        if self.base is self.policy or not self.base.encoder.tokenizer.chat_template:
-            return replace(record, prompt=replace(chat, type=None))
-        turns = [
-            {"role": "user" if turn.speaker == chat.mask else "assistant", "content": turn.text} for turn in chat.turns
-        ]
-        return Record(record.row, "messages", as_messages(chat.system or None, "system") + turns[:-1], turns[-1:])
-
     def _score(self, prompt: Record, texts: list[str]) -> list[tuple[str, dict[str, float]]]:
         """Score the texts as training will encode them, not as they were sampled. One that is too long is dropped."""
         label, kept = str(as_chat(prompt).turns[-1].label), []
         for text in texts:
             answered = with_answer(prompt, text, label)
-            plain = self._unconditioned(answered)
-            try:
-                kept.append(
-                    (
-                        text,
-                        as_chat(answered),
-                        self.base.answers.rated(plain, plain.answer)[0],
-                        self.policy.answers.rated(answered, None)[0],
-                    )
-                )
-            except Unusable:
-                continue
+            with suppress(Unusable):
+                plain = self.base and _unconditioned(answered, self.base)
+                kept.append((text, as_chat(answered), plain, self.policy.answers.rated(answered, None)[0]))
         if not kept:
             return []
         kept_texts, chats, unconditioned, conditioned = zip(*kept, strict=True)
         ratings = self.rater.rate([(prompt.row, chat, len(chat.turns) - 1) for chat in chats])
         values, std = label_values(prompt.row, label), self.settings.steerlm2.attribute_std
-        columns = (
-            [label_logprob(values, rating, std) for rating in ratings],
-            self.base.engine.logprobs(unconditioned),
-            self.policy.engine.logprobs(conditioned),
-        )
+        proposals = self.policy.engine.logprobs(conditioned)
+        # The policy has never seen a turn without a label, so its log-prob of one would be noise.
+        priors = self.base.engine.logprobs(unconditioned) if self.base else proposals
+        columns = [label_logprob(values, rating, std) for rating in ratings], priors, proposals
         return [
             (text, dict(zip(RESPONSE_SCORES, scores, strict=True)))
             for text, *scores in zip(kept_texts, *columns, strict=True)
         ]
+
+
+def _unconditioned(record: Record, base: LanguageModel) -> Sample:
+    """The dialogue as the base model sees it: without labels, and in that model's chat template if it has one."""
+    chat = as_chat(record)
+    if not base.encoder.tokenizer.chat_template:
+        return base.answers.rated(replace(record, prompt=replace(chat, type=None)), None)[0]
+    *before, answer = [
+        {"role": "user" if turn.speaker == chat.mask else "assistant", "content": turn.text} for turn in chat.turns
+    ]
+    plain = Record(record.row, "messages", as_messages(chat.system or None, "system") + before, [answer])
+    return base.answers.rated(plain, plain.answer)[0]
 
 
 def _lines(settings: SampleSettings, rows: list[Row], world: World) -> Iterator[Line]:

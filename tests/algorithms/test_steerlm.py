@@ -210,6 +210,12 @@ def test_sampled_rows_hold_the_three_logprobs_and_train(llama, steered, rater, t
         expected = label_logprob({"verbosity": 3}, predictions(rater, text), 1.0)
         assert response["log(P(a|x,y))"] == pytest.approx(expected, abs=1e-4)
 
+    del words[4:6]  # --base
+    (tmp_path / "alone").mkdir()
+    (alone,) = command("sample", [{"prompt": "why"}], tmp_path / "alone", *words)
+    wanted = [each["log(Q(y|a,x))"] for each in rows[0]["responses"]]
+    assert [each["log(P(y|x))"] for each in alone["responses"]] == pytest.approx(wanted, abs=1e-4)
+
     keys = {"trainer.sft.max_steps": 10, "model.optim.lr": 1e-4, "model.steerlm2.micro_batch_size": 2}
     distances = runs.series(runs.train("steerlm2", steered, tmp_path / "run", keys, rows=rows).out, "train/distance")
     assert len(distances) == 10 and distances[-1] < 0.8 * distances[0]
