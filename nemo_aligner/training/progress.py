@@ -15,6 +15,8 @@ from nemo_aligner.losses.base import Metrics
 _SHOWN = {
     "train/loss": "loss {:.4f}",
     "train/acc": "acc {:.2f}",
+    "train/rewards_chosen_mean": "chosen {:+.2f}",
+    "train/rewards_rejected_mean": "rejected {:+.2f}",
     "rollout/rewards": "reward {:.3f}",
     "rollout/fraction_of_flat_groups": "flat {:.0%}",
     "train/init_policy_kl": "KL {:.3f}",

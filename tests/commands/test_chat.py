@@ -126,7 +126,7 @@ def test_each_model_answers_from_its_own_history_as_transformers_does(chat, talk
             history.append(assistant(answer := AutoTokenizer.from_pretrained(folder).decode(new[0, len(ids) :])))
             expected += [f"[{role}]", answer]
     assert result.status == 0 and result.out.splitlines() == expected and expected[1] != expected[3]
-    assert result.err.count("cut off") == 4
+    assert result.err.count(f"cut off by {LENGTH}=7") == 4
 
 
 def test_a_sampled_answer_is_generates(chat, talkers):
@@ -175,6 +175,7 @@ def test_the_chat_goes_on_after_a_bad_call_an_unanswered_call_or_no_words(chat, 
     script(qwen, *answers, "fine")
     result = chat(qwen, "a\nb\n", TOOLS, "model.inference.max_turns=2")
     assert result.status == 0 and result.out.endswith("fine\n")
+    assert ("cut off by model.inference.max_turns=2" in result.err) == (answers == (CALL, CALL))
     prompt = AutoTokenizer.from_pretrained(qwen).decode(result.prompts[-1]).partition("<|im_start|>user\na")[2]
     assert prompt.count("<tool_call>") == prompt.count("<tool_response>") == len(answers) - 1
 

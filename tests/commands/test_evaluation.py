@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from nemo_aligner import InputError, evaluate
 from nemo_aligner.cli.main import main
-from nemo_aligner.commands.evaluation.intervals import Observation, estimate, student_quantile
+from nemo_aligner.commands.evaluation.intervals import NOT_NEGATIVE, UNBOUNDED, Observation, estimate, student_quantile
 from nemo_aligner.config.settings import leaves
 from nemo_aligner.models.source import ModelSource
 from tests.helpers import runs, tiny
@@ -21,7 +21,7 @@ NO_RESPONSES = {"eval.num_responses": 0}
 PAIRS = tiny.pair_rows(7, seed=3)
 
 
-def independent(values, bounds=None):
+def independent(values, bounds=UNBOUNDED):
     return estimate([Observation(*each) for each in enumerate(values)], bounds)
 
 
@@ -42,10 +42,11 @@ def test_intervals_by_hand():
     # Agresti-Coull for 8 of 10: p = 9.9207 / 13.8415 = 0.71674, with a margin of 1.96 x sqrt(p (1 - p) / 13.8415).
     assert interval(independent([1] * 8 + [0] * 2, (0, 1))) == pytest.approx((0.4794, 0.9541), abs=1e-4)
     assert interval(independent([0] * 10, (0, 1))) == pytest.approx((0, 0.3209), abs=1e-4)
+    assert interval(independent([1, 3], NOT_NEGATIVE)) == pytest.approx((0, 14.7062), abs=1e-4)
     assert interval(independent([3])) == (None, None)
 
 
-@pytest.mark.parametrize("bounds", [None, (0, 1)])
+@pytest.mark.parametrize("bounds", [UNBOUNDED, (0, 1)])
 def test_repeating_a_prompts_row_does_not_narrow_an_interval(bounds):
     values = [1, 0, 1, 1, 0, 1]
     repeated = estimate([Observation(*each) for each in enumerate(values)] * 5, bounds)
@@ -64,9 +65,9 @@ def clustered_shares(rng, count):
 
 # A draw of each prompt's total and weight, the true value, and its bounds.
 POPULATIONS = {
-    "normal": (lambda rng, n: (rng.normal(size=n), np.ones(n)), 0, None),
-    "long tail": (lambda rng, n: (rng.exponential(size=n), np.ones(n)), 1, None),
-    "token losses": (token_losses, 2, None),
+    "normal": (lambda rng, n: (rng.normal(size=n), np.ones(n)), 0, UNBOUNDED),
+    "long tail": (lambda rng, n: (rng.exponential(size=n), np.ones(n)), 1, NOT_NEGATIVE),
+    "token losses": (token_losses, 2, NOT_NEGATIVE),
     "clustered shares": (clustered_shares, 0.2, (0, 1)),
     "mostly ties": (lambda rng, n: (rng.choice([-1, 0, 1], n, p=[0.1, 0.6, 0.3]), np.ones(n)), 0.2, (-1, 1)),
 }

@@ -18,6 +18,7 @@ from nemo_aligner.rollout.decoding import Decoding, StopRule
 from nemo_aligner.rollout.episodes.player import Player, Prompt
 from nemo_aligner.rollout.episodes.toolbox import GivenTools
 from nemo_aligner.rollout.responder import Responder
+from nemo_aligner.rollout.trajectory import Trajectory
 
 
 class Conversation:
@@ -83,9 +84,17 @@ class Conversation:
         (episode,) = player.begin(player.deal([prompt]), [seed])().own
         played = episode.trajectory
         if not played.finished or (played.counts and played.counts.cut_short):
-            self._screen.note("cut off by model.inference.length_params.max_length or max_turns, or a full context")
+            self._screen.note(f"cut off by {self._limit_reached(prompt, played)}")
         *earlier, last = played.messages or [self._last_message]
         return [*earlier, {key: value for key, value in last.items() if key != "tool_calls"}]  # these were not run
+
+    def _limit_reached(self, prompt: Prompt, played: Trajectory) -> str:
+        length = self._model.sequence_length
+        if played.finished and played.counts and played.counts.turns == self._keys.max_turns:
+            return f"model.inference.max_turns={self._keys.max_turns}"
+        if len(prompt.context.ids) + (most := self._keys.max_new_tokens(length)) < length:
+            return f"model.inference.length_params.max_length={most}"
+        return f"the context's limit of {length} tokens"
 
     def _encode(self, messages: Messages) -> Prompt:
         record = self._layouts.read(Row({"prompt": messages}, f"the chat with {self._model.source.files.name}"))

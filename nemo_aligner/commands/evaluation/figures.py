@@ -6,10 +6,9 @@ from dataclasses import asdict, dataclass, field
 from itertools import product
 from typing import Any
 
-from nemo_aligner.commands.evaluation.intervals import Bounds, Estimate, Observation, estimate
+from nemo_aligner.commands.evaluation.intervals import UNBOUNDED, Bounds, Estimate, Observation, estimate
 from nemo_aligner.runs.outputs import Line
 
-SHARE: Bounds = (0.0, 1.0)
 ROLES = ("model", "base")
 
 # Each figure's label and number format, in the order of printing. A name can end in `/attribute` or `@k`.
@@ -49,12 +48,12 @@ class Figure:
     """The model's value minus the base's, paired by prompt."""
 
     @classmethod
-    def of(cls, sides: Sequence[Sequence[Observation]], bounds: Bounds | None = None) -> "Figure":
+    def of(cls, sides: Sequence[Sequence[Observation]], bounds: Bounds = UNBOUNDED) -> "Figure":
         """Estimate a figure. `sides` has the model's observations, then any base's, with equal order and weights."""
         estimates = [estimate(side, bounds) for side in sides]
         if len(sides) > 1:
             gaps = [own._replace(total=own.total - other.total) for own, other in zip(*sides, strict=True)]
-            estimates.append(estimate(gaps, bounds and (bounds[0] - bounds[1], bounds[1] - bounds[0])))
+            estimates.append(estimate(gaps, (bounds[0] - bounds[1], bounds[1] - bounds[0])))
         return cls(len(sides[0]), len({each.prompt for each in sides[0]}), *estimates)
 
 
@@ -78,7 +77,7 @@ class Evaluation:
     base_adapter: str | None = None
     """The PEFT adapter that is part of the base, if any."""
 
-    def add(self, name: str, sides: Sequence[Sequence[Observation]], bounds: Bounds | None = None) -> None:
+    def add(self, name: str, sides: Sequence[Sequence[Observation]], bounds: Bounds = UNBOUNDED) -> None:
         if sides and sides[0]:
             self.figures[name] = Figure.of(sides, bounds)
 

@@ -12,6 +12,7 @@ _Z = NormalDist().inv_cdf(0.975)
 _FIRST_QUANTILES = (12.706205, 4.302653, 3.182446, 2.776445)
 
 Bounds = tuple[float, float]
+UNBOUNDED, NOT_NEGATIVE, SHARE = (-np.inf, np.inf), (0.0, np.inf), (0.0, 1.0)
 
 
 class Observation(NamedTuple):
@@ -30,19 +31,24 @@ class Estimate:
     value: float
     low: float | None
     high: float | None
-    """The interval's upper end. Both ends are None if there is only one prompt and the value has no bounds."""
+    """The interval's upper end. Both ends are None if there is only one prompt and the value is no proportion."""
 
 
-def estimate(observations: Iterable[Observation], bounds: Bounds | None = None) -> Estimate:
-    """Estimate sum(totals) / sum(weights). Pass `bounds` for a proportion, or a difference of proportions."""
+def estimate(observations: Iterable[Observation], bounds: Bounds = UNBOUNDED) -> Estimate:
+    """Estimate sum(totals) / sum(weights). The interval stays within `bounds`.
+
+    Two finite bounds mean a proportion, or a difference of proportions.
+    """
     by_prompt: dict[Hashable, np.ndarray] = {}
     for prompt, *numbers in observations:
         by_prompt[prompt] = by_prompt.get(prompt, 0.0) + np.array(numbers, dtype=np.float64)
     totals, weights = np.array(list(by_prompt.values())).T
     value = float(totals.sum() / weights.sum())
-    if bounds:
+    if np.isfinite(bounds).all():
         return Estimate(value, *_agresti_coull(totals, weights, bounds))
-    return Estimate(value, *_jackknife(totals, weights)) if len(totals) > 1 else Estimate(value, None, None)
+    if len(totals) == 1:
+        return Estimate(value, None, None)
+    return Estimate(value, *np.clip(_jackknife(totals, weights), *bounds).tolist())
 
 
 def student_quantile(freedom: int) -> float:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict
 
-from nemo_aligner.commands.evaluation.figures import ROLES, SHARE, Evaluation, win
+from nemo_aligner.commands.evaluation.figures import ROLES, Evaluation, win
 from nemo_aligner.commands.evaluation.finished_run import Start
-from nemo_aligner.commands.evaluation.intervals import Observation
+from nemo_aligner.commands.evaluation.intervals import NOT_NEGATIVE, SHARE, UNBOUNDED, Observation
 from nemo_aligner.commands.evaluation.passing import add_pass_rates
 from nemo_aligner.commands.evaluation.policies import Measured, Policies
 from nemo_aligner.commands.evaluation.rows import HeldOut, prompt_of
@@ -102,7 +102,7 @@ class LanguageComparison:
                 if len(leads) > 1:
                     preferred.append(Observation(each.prompt, win(*leads)))
                 self.lines[index]["answers"].append(line)
-        self.result.add("loss", losses)
+        self.result.add("loss", losses, NOT_NEGATIVE)
         self.result.add("likelihood_accuracy", likelier, SHARE)
         self.result.add("preference_accuracy", [preferred], SHARE)
         if preferred:
@@ -134,10 +134,10 @@ class LanguageComparison:
             self._rewards(column("reward"))
             rows = [(index, prompt) for (index, _, _), prompt in zip(self.policies.requests, prompts, strict=True)]
             add_pass_rates(result, self.settings.eval, rows, [side.rewards for side in sides])
-        result.add("length", column("length"))
+        result.add("length", column("length"), NOT_NEGATIVE)
         result.add("finished", column("finished"), SHARE)
         for name in ("turns", "tool_calls", "tool_failures"):
-            result.add(name, column(name))
+            result.add(name, column(name), NOT_NEGATIVE)
         result.add("cut_short", column("cut_short"), SHARE)
         per_token = []
         for place, logprob in sides[0].sampled_logprobs.items():
@@ -156,7 +156,7 @@ class LanguageComparison:
 
     def _rewards(self, sides: Sequence[Sequence[Observation]]) -> None:
         is_share = all(each.total in SHARE for side in sides for each in side)
-        self.result.add("reward", sides, SHARE if is_share else None)
+        self.result.add("reward", sides, SHARE if is_share else UNBOUNDED)
         if unscored := len(self.prompted) - len(sides[0]):
             self.result.notes.append(f"{unscored} responses are left out of the reward, since it gave None.")
         if len(sides) > 1 and sides[0]:

@@ -4,8 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
-from nemo_aligner.commands.evaluation.figures import SHARE, Evaluation
-from nemo_aligner.commands.evaluation.intervals import Observation
+from nemo_aligner.commands.evaluation.figures import Evaluation
+from nemo_aligner.commands.evaluation.intervals import SHARE, Observation
 from nemo_aligner.commands.evaluation.settings import ComparisonSettings
 from nemo_aligner.rewards.base import Score
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nemo_aligner.commands.evaluation.correlation import correlation
 from nemo_aligner.commands.evaluation.figures import Evaluation
-from nemo_aligner.commands.evaluation.intervals import Observation
+from nemo_aligner.commands.evaluation.intervals import NOT_NEGATIVE, Observation
 from nemo_aligner.data.layouts.attributes import ATTRIBUTES
 from nemo_aligner.data.layouts.pairs import numbers
 from nemo_aligner.data.layouts.ratings import is_rated, rated_attributes, ratings
@@ -64,7 +64,8 @@ class Labels:
             own = [prompts[row] for row in rows]
             for name, size in (("mse", np.square), ("mae", np.abs)):
                 totals = [np.nansum(size(each - wanted), axis=1) for each in found]
-                result.add(name + suffix, [list(map(Observation, own, each, counts[rows])) for each in totals])
+                errors = [list(map(Observation, own, each, counts[rows])) for each in totals]
+                result.add(name + suffix, errors, NOT_NEGATIVE)
             for name in ("pearson", "spearman") if wanted.shape[1] == 1 and own else ():
                 if figure := correlation(own, wanted[:, 0], [each[:, 0] for each in found], name == "spearman"):
                     result.figures[name + suffix] = figure

@@ -7,8 +7,8 @@ import torch
 
 from nemo_aligner.batch.chunks import chunks
 from nemo_aligner.batch.sample import Ints
-from nemo_aligner.commands.evaluation.figures import ROLES, SHARE, Evaluation, win
-from nemo_aligner.commands.evaluation.intervals import Observation
+from nemo_aligner.commands.evaluation.figures import ROLES, Evaluation, win
+from nemo_aligner.commands.evaluation.intervals import SHARE, Observation
 from nemo_aligner.commands.evaluation.regression import Labels
 from nemo_aligner.commands.evaluation.rows import HeldOut, has_labels, prompt_of, report
 from nemo_aligner.commands.evaluation.settings import EvalSettings
