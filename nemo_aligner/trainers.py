@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from nemo_aligner.algorithms.offline.distill import Distillation
+from nemo_aligner.algorithms.distillation.off_policy import Distillation
 from nemo_aligner.algorithms.offline.dpo import DPO
 from nemo_aligner.algorithms.offline.kto import KTO
 from nemo_aligner.algorithms.offline.rm import RewardModelling

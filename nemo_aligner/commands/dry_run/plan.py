@@ -17,6 +17,7 @@ from nemo_aligner.data.splits import split_records
 from nemo_aligner.engine.create import compute_dtype
 from nemo_aligner.engine.estimate.shards import Split
 from nemo_aligner.models.lora.adapters import adapt
+from nemo_aligner.models.source import ModelSource
 from nemo_aligner.parallel.launch.job import world_size
 from nemo_aligner.runs.folder import named_folder
 from nemo_aligner.training.algorithm import Algorithm, Given, length_limit
@@ -95,26 +96,9 @@ def make_plan(algorithm: type[Algorithm[Any, Any]], settings: RunSettings, given
         step.sampling.sampler.check(policy, ranks)
     report_length_cap(settings, policy)
 
-    limit, data = length_limit(settings, policy.info), settings.model.data
-    rows, longest = None, Longest.allowed(limit)
-    notes = [*step.notes, *(role.assumption for role in roles if role.assumption)]
-    splits = split_records(data, given.rows)
-    # Read every split, so that a broken file fails now.
-    surveys = {split: survey(each.grouped(step.regroup)) for split, each in splits.items()}
-    if "train" in surveys:
-        rows, longest = surveys["train"]
-        notes.append(f"Every row is taken to be usable, and text to have {BYTES_PER_TOKEN} bytes a token.")
-    else:
-        notes.append(f"Without --train, rows are taken to reach the limit of {limit:,} tokens.")
-    if any(role.trained and layouts[role.section].peft.restore_from_path for role in roles):
-        notes.append("The saved adapter is taken to have the shape that lora_tuning describes.")
-    if policy.info.summary:
-        notes.append(f"The model {policy.info.summary}. Its activations are a rough estimate.")
-    if settings.model.peft.trains_new_tokens:
-        notes.append("LoRA's count leaves out the few rows of template tokens that the base has not learnt.")
-    notes.append("Not checked: whether the rows suit the algorithm, and any reward function or server.")
+    limit = length_limit(settings, policy.info)
+    rows, longest = _survey_rows(settings, given, step, limit)
     work = Workload.of(step, longest, survey(step.more_records)[1], limit)
-
     steps, per_epoch = _steps(settings, step, rows)
     manager = settings.exp_manager
     in_background = _saves_on_the_way(settings, steps, per_epoch)
@@ -154,9 +138,34 @@ def make_plan(algorithm: type[Algorithm[Any, Any]], settings: RunSettings, given
         stages,
         fits,
         suggestion,
-        notes,
+        _assumptions(settings, policy, roles, step, rows),
         summary,
     )
+
+
+def _survey_rows(settings: RunSettings, given: Given, step: StepOutline, limit: int) -> tuple[int | None, Longest]:
+    """The number of training rows, if any, and the longest. Every split is read, so that a broken file fails now."""
+    splits = split_records(settings.model.data, given.rows)
+    surveys = {split: survey(each.grouped(step.regroup)) for split, each in splits.items()}
+    return surveys.get("train", (None, Longest.allowed(limit)))
+
+
+def _assumptions(
+    settings: RunSettings, policy: ModelSource, roles: list[Role], step: StepOutline, rows: int | None
+) -> list[str]:
+    notes = [*step.notes, *(role.assumption for role in roles if role.assumption)]
+    if rows is None:
+        limit = length_limit(settings, policy.info)
+        notes.append(f"Without --train, rows are taken to reach the limit of {limit:,} tokens.")
+    else:
+        notes.append(f"Every row is taken to be usable, and text to have {BYTES_PER_TOKEN} bytes a token.")
+    if any(role.trained and getattr(settings, role.section).peft.restore_from_path for role in roles):
+        notes.append("The saved adapter is taken to have the shape that lora_tuning describes.")
+    if policy.info.summary:
+        notes.append(f"The model {policy.info.summary}. Its activations are a rough estimate.")
+    if settings.model.peft.trains_new_tokens:
+        notes.append("LoRA's count leaves out the few rows of template tokens that the base has not learnt.")
+    return [*notes, "Not checked: whether the rows suit the algorithm, and any reward function or server."]
 
 
 def _with_adapters(roles: list[Role], settings: RunSettings) -> list[Role]:

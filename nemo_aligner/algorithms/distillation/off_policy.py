@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nemo_aligner.algorithms.offline.distill_base import OTHER_VOCABULARY, DistillSettings, TeacherAlgorithm
-from nemo_aligner.algorithms.offline.distill_on_policy import OnPolicyDistillation
+from nemo_aligner.algorithms.distillation.on_policy import OnPolicyDistillation
+from nemo_aligner.algorithms.distillation.teacher import OTHER_VOCABULARY, DistillSettings, TeacherAlgorithm
 from nemo_aligner.batch.outputs import Likeliest, Needs, Outputs
 from nemo_aligner.batch.sample import Ints, Sample, ints
 from nemo_aligner.config.settings import validate

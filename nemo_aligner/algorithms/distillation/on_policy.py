@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nemo_aligner.algorithms.offline.distill_base import OTHER_VOCABULARY, DistillSettings, TeacherAlgorithm
+from nemo_aligner.algorithms.distillation.teacher import OTHER_VOCABULARY, DistillSettings, TeacherAlgorithm
 from nemo_aligner.batch.chunks import chunks
 from nemo_aligner.batch.outputs import Needs, Outputs
 from nemo_aligner.batch.sample import Sample, continued, ints
