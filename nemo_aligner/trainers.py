@@ -46,7 +46,7 @@ from nemo_aligner.training.loaded import (
     IN_MEMORY,
     MODEL_KEY,
     LoadedPolicy,
-    saved_folder,
+    save_frozen,
     warn_of_another_start,
 )
 from nemo_aligner.training.online.settings import OnlineSettings
@@ -156,8 +156,12 @@ class Trainer:
         start = policy.save(out, with_weights) if policy else None
         folders: dict[str, Any] = {MODEL_KEY: start.folder, ADAPTER_KEY: start.adapter} if start else {}
         if self._teacher is not None:
-            folders[_TEACHER_KEY] = saved_folder(self._teacher, "teacher", with_weights, policy and policy.tokenizer)
-        rewards = [saved_folder(x, "reward", with_weights) if is_loaded(x) else x for x in self._given.rewards]
+            folders[_TEACHER_KEY] = save_frozen(
+                self._teacher, "teacher", with_weights, policy and policy.tokenizer
+            ).folder
+        rewards = [
+            str(save_frozen(x, "reward", with_weights).folder) if is_loaded(x) else x for x in self._given.rewards
+        ]
         overrides = [*self._overrides, *(literal(key, folder) for key, folder in folders.items() if folder)]
         settings = load_settings(type(self.settings), overrides, quiet=True) if folders else self.settings
         given = replace(self._given, rewards=rewards, base_name=start.base_name if start else None)

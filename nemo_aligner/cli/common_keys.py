@@ -38,7 +38,7 @@ _KEYS = {
     "model.<a>.kd_loss": ("fwd_kl", "direction of the KL: fwd_kl or bwd_kl"),
     "model.<a>.num_rollout_samples": ("8", "prompts in each step"),
     "model.<a>.num_rollouts_per_prompt": ("8", "responses to each prompt"),
-    "model.<a>.length_params.max_length": ("null", "most new tokens; null: half the sequence length"),
+    "model.<a>.length_params.max_length": ("null", "most new tokens; null: half the context (eval: at most 256)"),
     "model.<a>.sampling_params.temperature": ("1.0", "sampling temperature"),
     "model.<a>.sampling_params.top_p": ("1.0", "sample from the likeliest tokens up to this mass"),
     "model.<a>.sampling_params.use_greedy": ("false", "always take the likeliest token"),

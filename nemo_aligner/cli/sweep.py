@@ -102,7 +102,7 @@ def _train_all(kind: type[Trainer], jobs: Sequence[_Job], page: Path, deadline: 
 
 
 def _time_left(deadline: float) -> list[Override]:
-    """The time limit stands for a scheduler's, so the jobs share it."""
+    """Limit a job to the time that the sweep has left, since a scheduler's limit covers the whole command."""
     if math.isinf(deadline):
         return []
     return [Override("exp_manager.max_time_per_run", f"00:00:00:{max(round(deadline - time.monotonic()), 0):02}")]

@@ -17,7 +17,7 @@ from nemo_aligner.runs.report.comparison import short_names
 from nemo_aligner.training.settings import RunSettings, default_settings
 
 # The keys that may change while a job stays the same job: its logs, its length, and how the work is divided.
-_FREE = re.compile(
+_KEYS_THAT_MAY_CHANGE = re.compile(
     r"exp_manager\.(?!resume_from_checkpoint).+|trainer\.(devices|num_nodes|gpu_memory_gib|(\w+\.)?max_(steps|epochs))"
     rf"|\w+\.({'|'.join(LayoutSettings.model_fields)})|model\.data\.index_mapping_dir"
 )
@@ -40,9 +40,14 @@ def job_folders(parent: Path, jobs: Sequence[RunSettings], swept: Sequence[Seque
     varied = {key for own in values for key in own if any(own[key] != other.get(key) for other in values)}
     folders: dict[str, Path] = {}
     for own, choices in zip(values, swept, strict=True):
-        # Defaults are left out, so that a release with new keys finds the same folders. A free key counts only if
-        # it is swept, and then even at its default, or that job would share the hash of one that does not sweep it.
-        given = {k: x for k, x in own.items() if (k in varied if _FREE.fullmatch(k) else x != defaults.get(k))}
+        # Defaults are left out, so that a release with new keys finds the same folders. A key that may change is hashed
+        # only if it is swept. It is then hashed even at its default value; otherwise that job would have the same hash
+        # as a job of a sweep that does not vary the key.
+        given = {
+            k: x
+            for k, x in own.items()
+            if (k in varied if _KEYS_THAT_MAY_CHANGE.fullmatch(k) else x != defaults.get(k))
+        }
         ending = hashlib.sha256(json.dumps([jobs[0].section, given], sort_keys=True).encode()).hexdigest()[:8]
         new = parent / f"{_label(choices) or jobs[0].section}_{ending}"
         if ending in folders:

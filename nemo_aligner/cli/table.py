@@ -53,7 +53,7 @@ FLAGS = {
     "--expert": Flag("model.chord.expert_file", "FILE", "SFT rows, with an expert's answers"),
     "--teacher": Flag("teacher.restore_from_path", "NAME_OR_DIR", "the teacher, unless the rows hold its logits"),
     "--input": Flag("input_path", "FILE", "JSON, CSV, TSV or Parquet rows: a file, glob, folder or hub data set"),
-    "--output": Flag("output_path", "FILE", "where the lines go; by default, to standard output"),
+    "--output": Flag("output_path", "FILE", "where the lines go; by default to standard output, or for eval nowhere"),
     "--attributes": Flag("model.inference.attributes", "LABEL", "SteerLM values, such as helpfulness:4,verbosity:0"),
     "--base": Flag("steerlm2.base_model", "NAME_OR_DIR", "the model to compare with, or SteerLM's unconditioned one"),
     "--system": Flag("chat.system", "TEXT", "the system message"),

@@ -17,7 +17,7 @@ from nemo_aligner.batch.sample import continued
 from nemo_aligner.commands.language_model import LanguageModel, LanguageSettings
 from nemo_aligner.commands.tool import Tool
 from nemo_aligner.config.legacy import NOT_TRAINED, ROW_KEYS
-from nemo_aligner.data.encode.alignment import places, vocabulary_hash
+from nemo_aligner.data.encode.alignment import places, teacher_vocabulary_id
 from nemo_aligner.data.encode.formats import Formats
 from nemo_aligner.data.layouts import Layouts
 from nemo_aligner.data.records import NemoChat, Record, Row
@@ -68,7 +68,7 @@ def _lines(settings: TopKSettings, rows: list[Row], world: World) -> Iterator[Li
     if not wanted:
         raise InputError(f"start_from_idx and end_at_idx select none of the {len(rows)} rows, which count from 0")
     kept = usable("input", str(settings.input_path), list(map(layouts.read, wanted)), teacher.answers.supervised)
-    needs, vocabulary = Needs(candidates=Likeliest(settings.top_k, known)), vocabulary_hash(tokenizer)
+    needs, vocabulary = Needs(candidates=Likeliest(settings.top_k, known)), teacher_vocabulary_id(tokenizer)
     made_from = [fingerprint(teacher.source.files, world.group), settings.top_k, [row.fields for row in rows]]
     job = hashlib.sha256(json.dumps(made_from, default=str).encode()).hexdigest()[:8]
     sequences = (

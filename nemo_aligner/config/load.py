@@ -4,14 +4,12 @@ import copy
 import operator
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from nemo_aligner.config import legacy
-from nemo_aligner.config.compose import Recipe, compose
 from nemo_aligner.config.files import BASE_CONFIGS, config_file
 from nemo_aligner.config.overrides import Override
 from nemo_aligner.config.settings import CommandSettings, Settings, fields, leaves, unknown_key, unused_keys, validate
@@ -30,11 +28,6 @@ _RESOLVERS = {"multiply": _multiply, "int_div": operator.floordiv, "subtract": o
 
 Tree = dict[str, Any]
 C = TypeVar("C", bound=CommandSettings)
-
-
-def read_config(path: Path) -> list[Override]:
-    """Read a YAML file, after those that its `defaults` list names, as a list of overrides."""
-    return compose(Recipe(path.name, str(path.parent)), [])
 
 
 def load_settings(schema: type[C], overrides: Sequence[Override], quiet: bool = False) -> C:

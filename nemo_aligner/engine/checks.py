@@ -36,7 +36,7 @@ def check_layout(layout: LayoutSettings, source: ModelSource, ranks: int, sectio
 
 
 def _check_transformers_layout(layout: LayoutSettings, source: ModelSource, section: str) -> None:
-    from nemo_aligner.models.transformers.ladder import layout_failure  # it imports much of Transformers
+    from nemo_aligner.models.transformers.fallbacks import layout_failure  # it imports much of Transformers
 
     tp, pp = layout.tensor_model_parallel_size, layout.pipeline_model_parallel_size
     if layout.sequence_parallel and tp > 1:

@@ -77,7 +77,7 @@ class fused(Generic[P, R]):
         variant = tuple(Tensor if isinstance(each, Tensor) else each for each in (*arguments, *named.values()))
         if variant in self._checked:
             before = _compilations()
-            with suppress(torch._dynamo.exc.TorchDynamoException):  # the check meets it again, and reports it
+            with suppress(torch._dynamo.exc.TorchDynamoException):  # the check below reports the error
                 result = fast()
                 if _compilations() == before:
                     return result

@@ -95,12 +95,16 @@ class _Products:
         return output.view(q.shape[1], len(q), -1).transpose(0, 1)
 
     def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, output: Tensor, mask: Tensor) -> list[Tensor]:
-        scale, queries, pulls = q.shape[2] ** -0.5, self._grouped(q, k), self._grouped(grad, k)
+        scale, queries, output_grad = q.shape[2] ** -0.5, self._grouped(q, k), self._grouped(grad, k)
         with through_onednn():
-            shares = self._probabilities(queries, k, mask)
-            scores = torch._softmax_backward_data(torch.bmm(pulls * scale, v.permute(1, 2, 0)), shares, 2, q.dtype)
+            weights = self._probabilities(queries, k, mask)
+            scores = torch._softmax_backward_data(
+                torch.bmm(output_grad * scale, v.permute(1, 2, 0)), weights, 2, q.dtype
+            )
             q_grad = torch.bmm(scores, k.transpose(0, 1)).view(q.shape[1], len(q), -1)
-            return [x.transpose(0, 1) for x in (q_grad, torch.bmm(scores.mT, queries), torch.bmm(shares.mT, pulls))]
+            return [
+                x.transpose(0, 1) for x in (q_grad, torch.bmm(scores.mT, queries), torch.bmm(weights.mT, output_grad))
+            ]
 
 
 def _kernel_for(q: Tensor, keys: int) -> _Flash | _Products:

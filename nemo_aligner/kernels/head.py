@@ -143,18 +143,21 @@ def _gradient(
     logits: Tensor,
     scale: float,
     peak: Tensor,
-    push: Tensor,
+    intercept: Tensor,
     slope: Tensor | None,
     columns: Tensor,
-    pulls: Tensor,
+    target_grad: Tensor,
     dtype: torch.dtype,
     first: Tensor | None,
     second: Tensor | None,
 ) -> Tensor:
-    """The gradient of a tile's logits: exp(s) * (push + slope * s) with s = z - peak, plus `pulls` at `columns`."""
+    """The gradient of a tile's logits z.
+
+    With s = z - peak, it is exp(s) * (intercept + slope * s), plus `target_grad` at `columns`.
+    """
     shifted = torch.add(-peak, logits, alpha=scale, out=first)
-    factor = push if slope is None else torch.addcmul(push, shifted, slope, out=second)
-    return shifted.exp_().mul_(factor).scatter_add_(1, columns, pulls).to(dtype)
+    factor = intercept if slope is None else torch.addcmul(intercept, shifted, slope, out=second)
+    return shifted.exp_().mul_(factor).scatter_add_(1, columns, target_grad).to(dtype)
 
 
 class _Head(torch.autograd.Function):
@@ -184,17 +187,19 @@ class _Head(torch.autograd.Function):
         hidden, tokens, peak, total, mean = ctx.saved_tensors
         shard, scale = ctx.shard, ctx.scale
         # d logprob / d z = onehot - p, and d entropy / d z = -p (z - peak - mean), where p = exp(z - peak) / total.
-        pulls = (peak.new_zeros(tokens.shape) if logprob_grad is None else logprob_grad) * scale
-        push, slope = -pulls.sum(1, keepdim=True) / total, None
+        target_grad = (peak.new_zeros(tokens.shape) if logprob_grad is None else logprob_grad) * scale
+        intercept, slope = -target_grad.sum(1, keepdim=True) / total, None
         if entropy_grad is not None:
             slope = -entropy_grad[:, None] * scale / total
-            push = push - slope * mean
+            intercept = intercept - slope * mean
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
         for tile, logits, first, second in _tiles(shard, len(hidden)):
             weight = shard.weight[tile]
             logits = ctx.kept.pop(0) if ctx.kept else _logits(hidden, shard, tile, logits)
             columns, inside = _locate(tokens, shard.start + tile.start, len(weight))
-            grad = _gradient(logits, scale, peak, push, slope, columns, pulls * inside, weight.dtype, first, second)
+            grad = _gradient(
+                logits, scale, peak, intercept, slope, columns, target_grad * inside, weight.dtype, first, second
+            )
             grad = shard.adjustment.backward(grad, logits, tile)
             add_outer_product(hidden_grad, grad.T, weight)
             if shard.sink is not None:

@@ -129,8 +129,10 @@ class PagedAttention:
         bags = self._bags[shape]
         channels = (q.float() * head_dim**-0.5).flatten(0, 1).index_select(0, bags.queries)
         scores = _weighted_sums(pool.keys, bags.key_rows, bags.key_offsets, channels)
-        shares = scores.view(sequences, heads, -1).add_(bags.mask).softmax(2).view(-1, PAGE).index_select(0, bags.parts)
-        return _weighted_sums(pool.values, bags.value_rows, bags.value_offsets, shares).view(q.shape).to(q.dtype)
+        weights = (
+            scores.view(sequences, heads, -1).add_(bags.mask).softmax(2).view(-1, PAGE).index_select(0, bags.parts)
+        )
+        return _weighted_sums(pool.values, bags.value_rows, bags.value_offsets, weights).view(q.shape).to(q.dtype)
 
     def _make_bags(self, window: int | None, heads: int, kv_heads: int, head_dim: int) -> _Bags:
         visible = self._visible(window)[:, None]

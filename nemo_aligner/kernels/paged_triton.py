@@ -71,7 +71,8 @@ def split_kernel(
     share = tl.maximum(tl.cdiv(end - first, splits), LEAST_PAGES)
 
     peak = tl.full([GROUP_BLOCK], float("-inf"), tl.float32)
-    total = tl.full([GROUP_BLOCK], 1.0, tl.float32)  # the first page fades it to 0, and a split may have none
+    # `total` starts at 1, so that a split without pages does not divide by 0. The first page multiplies that 1 by 0.
+    total = tl.full([GROUP_BLOCK], 1.0, tl.float32)
     mixed = tl.zeros([GROUP_BLOCK, CHANNEL_BLOCK], tl.float32)
     for index in range(first + split * share, tl.minimum(first + (split + 1) * share, end)):
         start = (tl.load(table + sequence * table_width + index) * KV_HEADS + head) * (PAGE * CHANNELS)

@@ -25,11 +25,11 @@ class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         x, weight, scale = ctx.saved_tensors
-        pulled = grad * scale
-        products = pulled * x
+        scaled_grad = grad * scale
+        products = scaled_grad * x
         weight_grad = products.flatten(0, -2).sum(0).to(weight.dtype) if ctx.needs_input_grad[1] else None
         along = (products @ weight.float())[..., None].mul_(scale.square())
-        return pulled.mul_(weight).addcmul_(x, along, value=-1 / x.shape[-1]).to(x.dtype), weight_grad, None
+        return scaled_grad.mul_(weight).addcmul_(x, along, value=-1 / x.shape[-1]).to(x.dtype), weight_grad, None
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -3,8 +3,9 @@
 import copy
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any, Generic, NamedTuple
 
 from torch import Tensor
@@ -119,3 +120,11 @@ class Totals:
                 metrics[name] = value / self.counts[per] if per else value
                 total += loss.scale * weight * metrics[name] if weight else 0
         return loss.finish(metrics | {"loss": total})
+
+
+def mean_of(updates: Sequence[Metrics], batches: Sequence[Sized]) -> Metrics:
+    """Average each metric over the updates whose batch was not empty."""
+    counted = [each for each, batch in zip(updates, batches, strict=True) if batch] or updates
+    metrics = {name: fmean(each[name] for each in counted) for name in counted[0]}
+    # `logprob_gap` comes from the first update, since later ones are off-policy.
+    return metrics | {name: counted[0][name] for name in metrics.keys() & {"logprob_gap"}}

@@ -15,9 +15,8 @@ from nemo_aligner.batch.sample import Sample
 from nemo_aligner.console import log
 from nemo_aligner.data.encode.tokens import vocabulary_hash
 from nemo_aligner.errors import InputError
-from nemo_aligner.losses.base import Metrics
+from nemo_aligner.losses.base import Metrics, mean_of
 from nemo_aligner.losses.ppo import ValueSample
-from nemo_aligner.losses.updates import mean_of
 from nemo_aligner.parallel.divided import Divided
 from nemo_aligner.parallel.group import Group
 from nemo_aligner.remote.endpoint import Endpoint, Refused

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -228,3 +228,19 @@ class TokenReward(Reward, ABC):
         if not self._first_cut:
             log.warning("%s reads the last %d tokens of longer texts: %s", self.title, self.max_length, where)
             self._first_cut = where
+
+
+class PlayedIn(Protocol):
+    """What rewards need to know of an environment."""
+
+    reward_name: str | None
+
+
+class EnvironmentReward(CalledReward):
+    """Reads the reward that the environment gave when the episode ended."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def submit(self, responses: Sequence[Response]) -> PendingScores:
+        return lambda: [each.environment_reward for each in responses]

@@ -15,8 +15,17 @@ from nemo_aligner.errors import AlignerError, InputError
 from nemo_aligner.parallel.divided import Divided
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.parallel.teams import Teams
-from nemo_aligner.rewards.base import ENVIRONMENTS, CalledReward, Response, Reward, Score, TokenReward, TrainerState
-from nemo_aligner.rewards.environment import EnvironmentReward, PlayedIn
+from nemo_aligner.rewards.base import (
+    ENVIRONMENTS,
+    CalledReward,
+    EnvironmentReward,
+    PlayedIn,
+    Response,
+    Reward,
+    Score,
+    TokenReward,
+    TrainerState,
+)
 from nemo_aligner.rewards.logbook import Cell, Logbook
 
 LARGEST_REWARD = 1e12

@@ -12,10 +12,9 @@ from nemo_aligner.errors import InputError
 from nemo_aligner.models.files import ModelFiles
 from nemo_aligner.models.info import CARD_KEY
 from nemo_aligner.models.opening import open_files
-from nemo_aligner.rewards.base import ClassifierSettings, Reward, RewardSettings, Standardization, TokenReward
+from nemo_aligner.rewards.base import ClassifierSettings, PlayedIn, Reward, RewardSettings, Standardization, TokenReward
 from nemo_aligner.rewards.classifier import ClassifierReward
 from nemo_aligner.rewards.combined import Rewards
-from nemo_aligner.rewards.environment import PlayedIn
 from nemo_aligner.rewards.function import FunctionReward, RewardFunction
 from nemo_aligner.rewards.judge import JudgeReward
 from nemo_aligner.rewards.math_answer import MathReward

@@ -54,7 +54,7 @@ class EarlyEnd:
             self._state.ended_by = self._state.ended_by or ended_by
 
     def validated(self, is_regular: bool, has_sets: bool) -> None:
-        """An extra validation, for a checkpoint or at the time limit, costs no patience."""
+        """Record a validation and call `on_validation`. Only one that `val_check_interval` schedules uses patience."""
         state = self._state
         if is_regular and (name := self._monitor.among(state.metrics)):
             state.scores.setdefault(self._monitor.name, []).append(state.metrics[name])

@@ -30,7 +30,7 @@ class _Trained(NamedTuple):
     start: SavedModel
     weights: str
     tokenizers: tuple[object, object]
-    """The tokenizer's outline before and after the run."""
+    """The tokenizer's size and chat template, before and after the run."""
 
 
 _trained: WeakKeyDictionary[Any, _Trained] = WeakKeyDictionary()
@@ -42,11 +42,11 @@ def _tokenizer_of(model: Any) -> Any:
     return open_files(str(last.out)).tokenizer() if last else own_tokenizer(model)
 
 
-def saved_folder(model: Any, argument: str, with_weights: bool, spare_tokenizer: Any = None) -> str:
+def save_frozen(model: Any, argument: str, with_weights: bool = True, spare_tokenizer: Any = None) -> SavedModel:
     """Save a loaded model that is not trained, such as a teacher, with the tokenizer from where it was loaded."""
     if (tokenizer := _tokenizer_of(model) or spare_tokenizer) is None:
         raise InputError(f"there is no tokenizer where the {argument} was loaded from; save both, and pass the folder")
-    return str(save_model(model, tokenizer, with_weights).folder)
+    return save_model(model, tokenizer, with_weights)
 
 
 def as_named(model: Any, argument: str = "model") -> Any:
@@ -54,9 +54,7 @@ def as_named(model: Any, argument: str = "model") -> Any:
     if isinstance(model, str | os.PathLike | None):
         return model
     check_model(model, argument)
-    if (tokenizer := _tokenizer_of(model)) is None:
-        raise InputError(f"there is no tokenizer where the {argument} was loaded from; save both, and pass the folder")
-    saved = save_model(model, tokenizer)
+    saved = save_frozen(model, argument)
     return f"{saved.adapter}@{saved.folder}" if saved.adapter else str(saved.folder)
 
 
@@ -99,7 +97,7 @@ class LoadedPolicy:
         }
 
     def save(self, out: Path | None, with_weights: bool) -> SavedModel:
-        """If the model holds the result of the run in `out`, this gives that run's start, so that the run can go on."""
+        """Save the model. If it holds the result of the run in `out`, return that run's start instead, to resume it."""
         last = None if self._is_named else _trained.get(self._model)
         is_same_run = last and out and out.resolve() == last.out and self._outline() in last.tokenizers
         if last and is_same_run and last.weights == weights_digest(self._model.state_dict()):

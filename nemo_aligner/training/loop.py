@@ -232,8 +232,7 @@ class Loop:
         return ((Lazy(items.__getitem__, indices), after) for indices, after in self.order.batches(start))
 
     def _upcoming(self, start: Position) -> Iterator[Sequence[Any]]:
-        items = self.algorithm.datasets["train"].items
-        yield from (Lazy(items.__getitem__, indices) for indices, _ in self.order.batches(start))
+        yield from (batch for batch, _ in self._batches(start))
 
     def _is_due(self, interval: int | float) -> bool:
         if isinstance(interval, float) and interval:
@@ -273,7 +272,7 @@ class Loop:
     def _save(self, is_last: bool) -> None:
         """Save a checkpoint. The last one is written synchronously: no training is left to overlap it with.
 
-        So is every one if a callback has `on_save`, which must find the files there.
+        If a callback has `on_save`, all are written synchronously, so that it finds the files complete.
         """
         algorithm, settings = self.algorithm, self.settings.exp_manager
         if settings.create_checkpoint_callback:

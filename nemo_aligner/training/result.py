@@ -19,7 +19,7 @@ class Result:
     out: Path
     """The run's folder."""
     model: Path | None
-    """The exported model's folder. None if the run stopped early; repeating the command resumes it."""
+    """The exported model's folder. None if the run stopped early with a checkpoint, from which it can resume."""
     step: int
     metrics: Metrics
     """The metrics of the last step."""

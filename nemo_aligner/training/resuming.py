@@ -30,7 +30,7 @@ from nemo_aligner.training.old_encoding import first_changed_row
 _MODEL_KEY, _BRANCH_KEY = "pretrained_checkpoint.restore_from_path", "exp_manager.resume_from_checkpoint"
 _OUT_KEY = "exp_manager.explicit_log_dir"
 # Keys that say where files are and how the work is divided. They do not affect the trained weights.
-_CIRCUMSTANCES = re.compile(
+_KEYS_THAT_KEEP_THE_RESULT = re.compile(
     rf"exp_manager\..+|trainer\.(devices|num_nodes)|\w+\.({'|'.join(LayoutSettings.model_fields)})"
     r"|trainer\.\w+\.trt_llm\.(reshard|tensor_model_parallel_size)"
     r"|(pretrained_checkpoint|model\.peft)\.restore_from_path|model\.data\.(data_prefix\..+|index_mapping_dir)"
@@ -83,7 +83,7 @@ def state_to_go_on_from(
     if saved.algorithm != fresh.algorithm:
         raise InputError(f"{checkpoint} is from a run of {saved.algorithm}, not {fresh.algorithm}; give a new --out")
     if saved.encoding_version < ENCODING_VERSION and (row := first_changed_row(algorithm)):
-        _refuse_training(checkpoint, saved.step, algorithm.settings.limits()[0], row, folder)
+        _refuse_changed_encoding(checkpoint, saved.step, algorithm.settings.limits()[0], row, folder)
     else:
         _refuse_other_data(checkpoint, saved, fresh)
         saved.encoding_version = ENCODING_VERSION
@@ -123,7 +123,7 @@ def with_this_commands_settings(state: RunState, fresh: RunState, will_train: bo
     if is_own and (branch_point := _value(state, _BRANCH_KEY)):  # the key is ignored once a run has checkpoints
         fresh = replace(fresh, settings=with_values(fresh.settings, {_BRANCH_KEY: branch_point}))
     changed = _changed_settings(state, fresh)
-    earlier = {key: before for key, (before, _) in changed.items() if not _CIRCUMSTANCES.fullmatch(key)}
+    earlier = {key: before for key, (before, _) in changed.items() if not _KEYS_THAT_KEEP_THE_RESULT.fullmatch(key)}
     if not will_train:
         if idle := {key: changed[key] for key in earlier if not key.endswith(("max_steps", "max_epochs"))}:
             log.warning("nothing is trained, so these changes have no effect: %s", "; ".join(_described(idle)))
@@ -175,7 +175,11 @@ def _without_checkpoint(done: RunState, fresh: RunState, folder: RunFolder) -> R
     )
     if is_same_start and done.step == 0:
         return fresh
-    changed = (key for key in _changed_settings(done, fresh) if key == _BRANCH_KEY or not _CIRCUMSTANCES.fullmatch(key))
+    changed = (
+        key
+        for key in _changed_settings(done, fresh)
+        if key == _BRANCH_KEY or not _KEYS_THAT_KEEP_THE_RESULT.fullmatch(key)
+    )
     if not is_same_start or any(changed):
         raise _would_replace_model(folder)
     return done
@@ -188,7 +192,7 @@ def _would_replace_model(folder: RunFolder) -> InputError:
     )
 
 
-def _refuse_training(checkpoint: Path, step: int, limit: int | None, row: str, folder: RunFolder) -> None:
+def _refuse_changed_encoding(checkpoint: Path, step: int, limit: int | None, row: str, folder: RunFolder) -> None:
     """Refuse to train on from a checkpoint whose rows are now encoded differently. Exporting it is allowed."""
     if limit is None or limit > step:
         raise InputError(

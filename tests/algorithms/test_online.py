@@ -11,13 +11,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from examples.proofs.few_experts import phi_with_gradient
 from nemo_aligner import CHORDTrainer, InputError
 from nemo_aligner.algorithms.online.chord import MixingSettings
-from nemo_aligner.config.load import read_config
 from nemo_aligner.engine.torch.engine import TorchEngine
 from nemo_aligner.losses.advantages import group_advantages, leave_one_out
 from nemo_aligner.losses.language import ExpertLoss
 from nemo_aligner.rollout.builtin.sampler import LocalSampler
 from tests.helpers import runs, tiny
-from tests.helpers.runs import GROUPED, SGD, own_keys
+from tests.helpers.runs import GROUPED, SGD, own_keys, read_config
 
 PROMPTS = tiny.prompt_rows(4)
 WARM = {"sampling_params": {"temperature": 0.6}}

@@ -11,9 +11,9 @@ import yaml
 
 from nemo_aligner import PPOTrainer, RewardModelTrainer, SFTTrainer
 from nemo_aligner.cli.main import main
-from nemo_aligner.config.load import read_config
 from nemo_aligner.models.source import ModelSource
 from tests.helpers import runs, tiny
+from tests.helpers.runs import read_config
 
 
 @pytest.fixture

@@ -4,11 +4,11 @@ import pytest
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 
-from nemo_aligner.config.load import read_config
 from nemo_aligner.config.settings import leaves
 from nemo_aligner.engine.schedule import Schedule
 from tests.cli.test_upstream_keys import CHATS, NEMO_DPO, NEMO_KTO, PAIRS, PROMPTS, parsed, settings_of, value_of  # noqa: F401
 from tests.helpers import runs, tiny
+from tests.helpers.runs import read_config
 from tests.helpers.servers import Server, free_port
 from tests.helpers.upstream import SCRIPTS, run_script
 from tests.helpers.upstream_configs import OVERRIDES, words, write_config

@@ -16,7 +16,6 @@ from nemo_aligner.batch.outputs import Needs
 from nemo_aligner.batch.tree import pack
 from nemo_aligner.cli.main import main
 from nemo_aligner.commands.dry_run.plan import GIB, make_plan
-from nemo_aligner.config.load import read_config
 from nemo_aligner.engine.estimate.activations import MicroBatchMemory
 from nemo_aligner.engine.torch.engine import TorchEngine
 from nemo_aligner.kernels.attention import TreeAttention
@@ -30,6 +29,7 @@ from nemo_aligner.parallel.pieces import Part
 from nemo_aligner.parallel.region import TensorRegion
 from nemo_aligner.rollout.builtin.sampler import LocalSampler
 from tests.helpers import runs, tiny
+from tests.helpers.runs import read_config
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA_3 = {"model_type": "llama", "num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 131072}

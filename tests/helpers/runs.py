@@ -16,6 +16,7 @@ import nemo_aligner
 from nemo_aligner.batch.outputs import Outputs
 from nemo_aligner.batch.sample import Sample, ints
 from nemo_aligner.cli.table import COMMANDS
+from nemo_aligner.config.compose import Recipe, compose
 from nemo_aligner.data.dataset import Conversion
 from nemo_aligner.data.preparer import Preparer
 from nemo_aligner.data.splits import split_records
@@ -229,3 +230,8 @@ def wait_until(condition, seconds=120, pause=0.02):
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(pause)
+
+
+def read_config(path):
+    """A YAML recipe, after those that its `defaults` list names, as a list of overrides."""
+    return compose(Recipe(path.name, str(path.parent)), [])

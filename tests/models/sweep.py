@@ -16,8 +16,8 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from nemo_aligner import InputError
-from nemo_aligner.models.transformers.ladder import layout_failure
-from nemo_aligner.rollout.builtin.ladder import CACHED, PAGED, UNCACHED, decoding_of
+from nemo_aligner.models.transformers.fallbacks import layout_failure
+from nemo_aligner.rollout.builtin.batcher_choice import CACHED, PAGED, UNCACHED, decoding_of
 from tests.helpers import any_model
 
 TOLERANCE = 1e-4

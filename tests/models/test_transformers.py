@@ -15,7 +15,7 @@ from nemo_aligner.models.source import ModelSource
 from nemo_aligner.models.transformers import mixing
 from nemo_aligner.models.transformers.family import _proved_spec
 from nemo_aligner.parallel.launch.job import launch
-from nemo_aligner.rollout.builtin.ladder import CACHED, PAGED, decoding_of
+from nemo_aligner.rollout.builtin.batcher_choice import CACHED, PAGED, decoding_of
 from tests.helpers import agents, any_model, runs, tiny
 
 QUICK = ["Qwen3_5ForConditionalGeneration", "gemma2", "gpt_oss", "deepseek_v3", "nemotron_h", "llama4_text"]
@@ -144,7 +144,7 @@ def test_code_that_a_config_names_is_ignored_beside_a_known_type(model, tmp_path
 
 @pytest.mark.parametrize("broken", ["_llama4_scale", "_mask"])
 def test_the_proof_catches_what_only_long_sequences_show(model, tmp_path, monkeypatch, request, messages, broken):
-    """With our handling of it broken, the model goes down the ladder, says so, and is still right."""
+    """With our handling of it broken, the model falls back to a slower way, says so, and is still right."""
     request.addfinalizer(_proved_spec.cache_clear)
     _proved_spec.cache_clear()
     if broken == "_mask":

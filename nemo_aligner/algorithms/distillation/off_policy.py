@@ -14,7 +14,7 @@ from nemo_aligner.algorithms.distillation.teacher import OTHER_VOCABULARY, Disti
 from nemo_aligner.batch.outputs import Likeliest, Needs, Outputs
 from nemo_aligner.batch.sample import Ints, Sample, ints
 from nemo_aligner.config.settings import validate
-from nemo_aligner.data.encode.alignment import matches, places, vocabulary_hash
+from nemo_aligner.data.encode.alignment import matches, places, teacher_vocabulary_id
 from nemo_aligner.data.encode.answers import Answers
 from nemo_aligner.data.encode.encoder import Encoder
 from nemo_aligner.data.encode.formats import ChatFormat
@@ -67,7 +67,7 @@ class Distillation(TeacherAlgorithm):
     def __init__(self, settings: DistillSettings, world: World, given: Given) -> None:
         super().__init__(settings, world, given)
         self.cross = settings.method.cross_tokenizer
-        self.vocabulary, first = vocabulary_hash(self.encoder.tokenizer), next(iter(self.records["train"]))
+        self.vocabulary, first = teacher_vocabulary_id(self.encoder.tokenizer), next(iter(self.records["train"]))
         role = self.declare_roles().get("teacher")
         if given.inspector and not role and not first.tokenized:
             role = self.declare_roles()["model"]  # stands in for a teacher with the same tokenizer
@@ -91,7 +91,7 @@ class Distillation(TeacherAlgorithm):
         """Compare the teacher's tokenizer and sizes with the student's, and settle how each reads a row."""
         files, data = source.files, self.settings.model.data
         encoder = Encoder(files.tokenizer(), data, files.stop_ids())
-        self.translates = vocabulary_hash(encoder.tokenizer) != self.vocabulary
+        self.translates = teacher_vocabulary_id(encoder.tokenizer) != self.vocabulary
         if self.translates and not self.cross:
             raise InputError(f"the teacher {files.name} {_OTHER_VOCABULARY}")
         if not self.translates:

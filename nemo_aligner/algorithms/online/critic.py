@@ -12,9 +12,8 @@ from nemo_aligner.batch.sample import Sample
 from nemo_aligner.engine.base import Engine
 from nemo_aligner.engine.settings import EngineSettings
 from nemo_aligner.errors import InputError
-from nemo_aligner.losses.base import Metrics
+from nemo_aligner.losses.base import Metrics, mean_of
 from nemo_aligner.losses.ppo import ClippedValueLoss, ValueSample, ValueScale
-from nemo_aligner.losses.updates import mean_of
 from nemo_aligner.parallel.divided import Divided
 from nemo_aligner.remote.critic import CRITIC_PLACE
 from nemo_aligner.rewards.base import MergeSettings, Standardization

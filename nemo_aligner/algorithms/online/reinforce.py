@@ -40,7 +40,7 @@ class Reinforce(GroupAlgorithm[ReinforceSettings]):
         return self.penalty > 0 or (uses_them and super().needs_old_logprobs(prompts))
 
     def assign_advantages(self, group: ResponseGroup) -> None:
-        assign(group, leave_one_out([self._penalised(each) if each.counts else None for each in group]))
+        assign(group, leave_one_out([self._penalised(each) if each.is_trained_on else None for each in group]))
 
     def learn(self, groups: Rollout) -> Metrics:
         metrics, attempts = super().learn(groups), groups.flat()

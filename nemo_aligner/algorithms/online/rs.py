@@ -68,7 +68,7 @@ class RejectionSampling(OnlineAlgorithm[RSSettings]):
         return self.report_step(groups, metrics)
 
     def _best(self, group: ResponseGroup) -> list[Attempt]:
-        return sorted(group, key=lambda each: (not each.counts, -(each.reward or 0)))[: self.keys.top_n_rollouts]
+        return sorted(group, key=lambda each: (not each.is_trained_on, -(each.reward or 0)))[: self.keys.top_n_rollouts]
 
     def describe(self, groups: Outcomes, examples: Sequence[Example]) -> Report:
         report = super().describe(groups, examples)

@@ -73,7 +73,8 @@ class _Chat:
             models["base"] = LanguageModel(settings, world, *base)
         self._sides = {role: Conversation(settings, each, self.screen, self._stop) for role, each in models.items()}
         for side in self._sides.values():
-            stack.callback(side.player.toolbox.close)  # this loads the weights, now that all is checked
+            # The first use of `player` loads the weights. Both models have been checked by now.
+            stack.callback(side.player.toolbox.close)
         if self.is_interactive:
             for role, model in models.items():
                 self.screen.note(f"{role}: {model.source.files.name}")
@@ -89,13 +90,13 @@ class _Chat:
 
     def send(self, text: str) -> None:
         """Have each model answer. The histories change only if all of them do."""
-        fitted = [side.fitted(self.system, side.history, text) for side in self._sides.values()]
+        prompts = [side.prompt_for(self.system, side.history, text) for side in self._sides.values()]
         seed, histories = next(self._seeds), []
         self._stop.clear()
         try:
             with handling([signal.SIGINT], self._on_ctrl_c):
-                for (role, side), (prompt, kept) in zip(self._sides.items(), fitted, strict=True):
-                    if len(fitted) > 1:
+                for (role, side), (prompt, kept) in zip(self._sides.items(), prompts, strict=True):
+                    if len(prompts) > 1:
                         self.screen.label(role)
                     if forgotten := len(side.history) - len(kept):
                         self.screen.note(f"the context is full, so the oldest {forgotten} exchange(s) are forgotten")

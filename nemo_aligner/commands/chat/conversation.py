@@ -54,9 +54,9 @@ class Conversation:
 
     def check(self, system: str | None) -> None:
         """Raise `InputError` if no message could be answered with this system message and these tools."""
-        self.fitted(system, [], "Hi")
+        self.prompt_for(system, [], "Hi")
 
-    def fitted(self, system: str | None, history: list[Messages], text: str) -> tuple[Prompt, list[Messages]]:
+    def prompt_for(self, system: str | None, history: list[Messages], text: str) -> tuple[Prompt, list[Messages]]:
         """The prompt for a message, and the history in it. The oldest exchanges are left out to make room."""
         limit = self._model.sequence_length
         most = limit - min(self._keys.max_new_tokens(limit), limit // 2)
@@ -116,5 +116,5 @@ class Conversation:
 
 
 def _plain(exchange: Messages) -> Messages:
-    """Only the user's message and the last words of the answer."""
+    """The user's message and the text of the last reply, without reasoning, tool calls or their results."""
     return [exchange[0], *as_messages(exchange[-1]["content"], "assistant")]

@@ -78,18 +78,18 @@ class _Job:
     def _evaluate(self, world: World) -> Evaluation:
         settings, model = self.settings, self.settings.pretrained_checkpoint.required()
         kind, has_reward = _kind_of(model), bool(self.rewards or settings.reward.source)
-        ranks = kind != "language"
+        is_reward_model = kind != "language"
         texts_are_prompts = has_reward or bool(self.run and self.run.is_online)
         rows = HeldOut.read(settings.model.data, self.rows, settings.eval.max_rows, kind, texts_are_prompts)
         inputs = [*map(str, files_named_in(settings)), *rows.files]
         output = checked_output(settings.output_path, inputs) if settings.output_path else None
-        base = world.group.first_does(lambda: self._base(ranks))
+        base = world.group.first_does(lambda: self._base(is_reward_model))
         result = Evaluation(model, base.name if base else None, rows.name, base_adapter=base.adapter if base else None)
-        if ranks and (has_reward or settings.eval.asks_for_passes):
+        if is_reward_model and (has_reward or settings.eval.asks_for_passes):
             raise InputError(f"{model} is a reward model, so it has no responses for --reward or pass@k")
         comparison = (
             RewardComparison(settings, world, rows, result)
-            if ranks
+            if is_reward_model
             else LanguageComparison(settings, world, base, rows, result, self.rewards, self.tools)
         )
         if self.run and world.group.is_first:
@@ -100,13 +100,13 @@ class _Job:
                 log.info("wrote %d rows to %s", append_lines(draft, result.rows), output)
         return result
 
-    def _base(self, ranks: bool) -> Start | None:
+    def _base(self, is_reward_model: bool) -> Start | None:
         base, adapter = self.settings.eval.base_model, self.settings.eval.base_adapter
         if base is not None:
             return Start(run.model if (run := FinishedRun.of(base)) else base, adapter) if base else None
         start = start_of(self.settings.pretrained_checkpoint.required(), adapter)
         # A reward model cannot be compared with the language model that it started from.
-        return start if start and (_kind_of(start.name) != "language") == ranks else None
+        return start if start and (_kind_of(start.name) != "language") == is_reward_model else None
 
     def _review_run(self, run: FinishedRun, rows: HeldOut, result: Evaluation) -> None:
         if run.keys.get("reward.source") and not (self.rewards or self.settings.reward.source):

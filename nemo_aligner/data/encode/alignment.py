@@ -12,7 +12,8 @@ Place = tuple[int, int]
 """A position in a dialogue's answers: (answer index, character offset). The offset is -1 inside a character."""
 
 
-def vocabulary_hash(tokenizer: Any) -> str:
+def teacher_vocabulary_id(tokenizer: Any) -> str:
+    """The short hash by which a row of `topk` says whose token ids it holds."""
     return hashlib.sha256(json.dumps(tokenizer.get_vocab(), sort_keys=True).encode()).hexdigest()[:16]
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from nemo_aligner.engine.megatron.model import Place
+from nemo_aligner.engine.megatron.model import ParameterPlace
 from nemo_aligner.models.decoder.weights import placeholder
 
 
@@ -22,7 +22,9 @@ def without_memory() -> Iterator[None]:
         yield
 
 
-def borrow(places: Mapping[nn.Parameter, Place], offered: Mapping[nn.Parameter, Place]) -> set[nn.Parameter]:
+def borrow(
+    places: Mapping[nn.Parameter, ParameterPlace], offered: Mapping[nn.Parameter, ParameterPlace]
+) -> set[nn.Parameter]:
     """Give each parameter the memory of an offered one with the same parts, or else its own. Returns the former."""
     by_parts = {place.parts: parameter for parameter, place in offered.items()}
     for parameter, place in places.items():

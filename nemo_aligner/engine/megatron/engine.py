@@ -21,7 +21,7 @@ from nemo_aligner.engine.megatron.borrowing import borrow, without_memory
 from nemo_aligner.engine.megatron.config import transformer_config
 from nemo_aligner.engine.megatron.groups import process_groups
 from nemo_aligner.engine.megatron.limits import chunk_layers
-from nemo_aligner.engine.megatron.model import ModelChunk, Place
+from nemo_aligner.engine.megatron.model import ModelChunk, ParameterPlace
 from nemo_aligner.engine.megatron.optimizer import MegatronOptimizer
 from nemo_aligner.engine.packed import PackedEngine
 from nemo_aligner.engine.settings import LayoutSettings
@@ -80,7 +80,7 @@ class MegatronEngine(PackedEngine):
         source.load([*self._own_frozen_pieces(), *(self.optimizer.masters() if self.optimizer else ())])
         self.restored()
 
-    def _offered_by(self, peers: Iterable[Engine]) -> dict[nn.Parameter, Place]:
+    def _offered_by(self, peers: Iterable[Engine]) -> dict[nn.Parameter, ParameterPlace]:
         """The frozen weights of the LoRA models with the same files, which this engine can share."""
         if self.training and not self.source.spec.adapters:
             return {}

@@ -26,7 +26,7 @@ from nemo_aligner.models.decoder.weights import WeightFactory
 
 
 @dataclass(kw_only=True)
-class Tree(PackedSeqParams):
+class AttentionInputs(PackedSeqParams):
     """A micro-batch's attention metadata. Megatron passes it unchanged to each layer, also when recomputing one."""
 
     rows: int
@@ -96,7 +96,9 @@ class _TreeCore(nn.Module):
         super().__init__()
         self.layer, self.window, self.dropout = layer, window, config.attention_dropout
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: None, packed_seq_params: Tree, **_: Any) -> Tensor:
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: None, packed_seq_params: AttentionInputs, **_: Any
+    ) -> Tensor:
         tree, fillers = packed_seq_params, len(q) - packed_seq_params.rows
         q, k, v = (x.squeeze(1)[: tree.rows] for x in (q, k, v))
         if tree.rotate:
@@ -118,7 +120,9 @@ class _Layer(TransformerLayer):
             # pass loop.
             self.mlp.register_forward_hook(lambda _, inputs, outputs: (outputs[0], outputs[1].clone()))
 
-    def _forward_attention(self, *arguments: Any, packed_seq_params: Tree, **named: Any) -> tuple[Tensor, Any]:
+    def _forward_attention(
+        self, *arguments: Any, packed_seq_params: AttentionInputs, **named: Any
+    ) -> tuple[Tensor, Any]:
         """Run attention, then pass the router's probabilities to the load-balancing hook.
 
         They are computed a second time here, because Megatron's router is not told which micro-batch it is working on.

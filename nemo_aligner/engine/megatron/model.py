@@ -17,7 +17,7 @@ from nemo_aligner.batch.outputs import Needs, Outputs
 from nemo_aligner.batch.tree import MicroBatch
 from nemo_aligner.engine.megatron.adapters import adapt_embedding, adapt_layer
 from nemo_aligner.engine.megatron.gradients import reporting
-from nemo_aligner.engine.megatron.layers import Tree, block_spec
+from nemo_aligner.engine.megatron.layers import AttentionInputs, block_spec
 from nemo_aligner.kernels.head import RowDeltas, VocabularyShard
 from nemo_aligner.kernels.split_attention import SplitAttention
 from nemo_aligner.models.decoder.forward_pass import RouterHook
@@ -34,7 +34,7 @@ from nemo_aligner.parallel.region import TensorRegion
 
 
 @dataclass(frozen=True)
-class Place:
+class ParameterPlace:
     """Where a Megatron parameter lies within our unsharded tensors, and which other ranks hold it."""
 
     parts: tuple[Part, ...]
@@ -96,8 +96,8 @@ class ModelChunk(GPTModel):
     def _deltas_of(self, table: str) -> TokenDeltas | None:
         return cast(TokenDeltas, self.deltas[table]) if table in self.deltas else None
 
-    def places(self, experts: Mesh) -> dict[nn.Parameter, Place]:
-        """Map each parameter to its `Place`. Also zero the vocabulary's padding rows, which our tensors lack."""
+    def places(self, experts: Mesh) -> dict[nn.Parameter, ParameterPlace]:
+        """Map each parameter to its place. Also zero the vocabulary's padding rows, which our tensors lack."""
         whole, shards = megatron_tensors(self.spec), megatron_tensors(self.spec, self.mesh.tp)
         places = {}
         for local_name, parameter in self.named_parameters():
@@ -115,7 +115,7 @@ class ModelChunk(GPTModel):
             assert parameter[: stack.shape[0]].shape == stack.shape, local_name
             parameter.data[stack.shape[0] :] = 0
             is_copy = tied or (replicated and not self.mesh.tp.is_first)
-            places[parameter] = Place(stack.parts, is_copy, experts.dp if is_expert else self.mesh.dp)
+            places[parameter] = ParameterPlace(stack.parts, is_copy, experts.dp if is_expert else self.mesh.dp)
         return places
 
     def sum_token_gradients(self) -> None:
@@ -141,7 +141,7 @@ class ModelChunk(GPTModel):
         rows, dtype = len(batch.tokens), self.config.params_dtype
         rotate = None if self.frequencies is None else Rotation(batch.positions, self.frequencies, dtype)
         attend = SplitAttention(batch, context, recomputed=self.config.recompute_method == "uniform")
-        tree = Tree(rows=rows, attend=attend, rotate=rotate, on_routing=on_routing)
+        tree = AttentionInputs(rows=rows, attend=attend, rotate=rotate, on_routing=on_routing)
         fillers = -rows % self.mesh.tp.size if self.config.sequence_parallel else 0
         tokens, positions = (F.pad(ids, (0, fillers))[None] for ids in (batch.tokens, batch.positions))
         return self(tokens, positions, attention_mask=None, packed_seq_params=tree)

@@ -12,7 +12,7 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor, nn
 
-from nemo_aligner.engine.megatron.model import ModelChunk, Place
+from nemo_aligner.engine.megatron.model import ModelChunk, ParameterPlace
 from nemo_aligner.engine.settings import OptimizerSettings
 from nemo_aligner.engine.torch.optimizer import as_moment, moment_names
 from nemo_aligner.models.decoder.weights import Weight
@@ -23,7 +23,7 @@ from nemo_aligner.parallel.pieces import Piece
 class _Shard:
     """The slice of a flattened parameter that this rank optimises."""
 
-    place: Place
+    place: ParameterPlace
     start: int
     master: Tensor
     state: dict[str, Tensor]
@@ -37,7 +37,9 @@ class MegatronOptimizer:
     """Megatron's distributed optimiser. An update may have any number of passes, and syncs its gradients once."""
 
     @torch.no_grad()
-    def __init__(self, chunks: Sequence[ModelChunk], places: Mapping[nn.Parameter, Place], settings: OptimizerSettings):
+    def __init__(
+        self, chunks: Sequence[ModelChunk], places: Mapping[nn.Parameter, ParameterPlace], settings: OptimizerSettings
+    ):
         self.settings, self.mesh, config = settings, chunks[0].mesh, chunks[0].config
         self.groups = copy.copy(chunks[0].pg_collection)
         self.groups.embd = self.mesh.ends.handle
@@ -65,7 +67,7 @@ class MegatronOptimizer:
         self.parts = [part for part in self.whole.chained_optimizers if not part.is_stub_optimizer]  # dense, experts
         self.shards = [shard for part in self.parts for shard in self._adopt(part, places)]
 
-    def _adopt(self, part: Any, places: Mapping[nn.Parameter, Place]) -> Iterator[_Shard]:
+    def _adopt(self, part: Any, places: Mapping[nn.Parameter, ParameterPlace]) -> Iterator[_Shard]:
         if self.settings.name == "sgd":  # Megatron only builds Adam, for the sake of its own checkpoints
             part.optimizer = torch.optim.SGD(part.optimizer.param_groups)
         elif isinstance(part.optimizer, torch.optim.AdamW):

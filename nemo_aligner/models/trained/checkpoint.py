@@ -155,6 +155,6 @@ class RunCheckpointFiles(TrainedFiles):
             if describe_adapters(adapted := with_adapters(start, peft, 0, unlearnt=tokens)) == saved:
                 return adapted
         raise InputError(
-            f"{self.name} has {saved}, which its settings no longer give. To export it, see 'Stopping and resuming' in "
-            "docs/start/runs.md"
+            f"{self.name} has {saved}, but its saved settings now give other adapters. To export it, see 'Stopping and "
+            "resuming' in docs/start/runs.md"
         )

@@ -52,7 +52,7 @@ def checkpoint_notes(state: Mapping[str, Any], encoder: Encoder, scalars: int, e
 
 
 def adapter_notes(folder: Path) -> ExportNotes:
-    """Those of an adapter that a run exported, from the run's other files if it is still among them."""
+    """An exported adapter's notes, read from its run's `run.json` and `model/` if it is still in the run's folder."""
     run, precision = folder.resolve().parent, None
     with suppress(OSError, ValueError, LookupError, TypeError):
         precision = _quantized_from(json.loads((run / "run.json").read_bytes())["exported"])

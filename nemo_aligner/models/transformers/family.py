@@ -17,7 +17,7 @@ from nemo_aligner.models.decoder.base import Stage
 from nemo_aligner.models.families.base import OLD_BUFFERS, Family, Stored, Tensors, check_tied, lacks, misfit
 from nemo_aligner.models.spec import BIAS_KEY, is_scalar_head
 from nemo_aligner.models.transformers.dequantize import check_method, dequantized
-from nemo_aligner.models.transformers.ladder import proved, stays_short
+from nemo_aligner.models.transformers.fallbacks import proved, stays_short
 from nemo_aligner.models.transformers.skeleton import Skeleton
 from nemo_aligner.models.transformers.spec import TransformersSpec
 from nemo_aligner.models.transformers.stage import TransformersStage

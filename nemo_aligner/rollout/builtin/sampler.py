@@ -14,7 +14,7 @@ from nemo_aligner.parallel.divided import Divided
 from nemo_aligner.parallel.mesh import World
 from nemo_aligner.rollout.backend import Backend
 from nemo_aligner.rollout.base import Completion, Conversations, Request, Sampler
-from nemo_aligner.rollout.builtin.ladder import batcher_for
+from nemo_aligner.rollout.builtin.batcher_choice import batcher_for
 from nemo_aligner.rollout.decoding import StopRule
 
 T = TypeVar("T")
@@ -33,8 +33,8 @@ def pretrained_batcher(
 class LocalSampler(Sampler):
     """Generates on the training ranks, with the policy's own weights where possible, and otherwise with a copy.
 
-    It needs a copy if `layout` splits the model in another way than the policy's does. Without pipeline stages, for
-    example, it uses more memory but keeps every rank busy.
+    It needs a copy if `layout` splits the model in another way than the policy's does. For example, a pipelined policy
+    can generate on a copy without pipeline stages, which uses more memory but keeps every rank busy.
     """
 
     def __init__(self, policy: Engine, world: World, layout: LayoutSettings, slots: int, stop: StopRule) -> None:

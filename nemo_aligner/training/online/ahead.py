@@ -42,7 +42,8 @@ class RolloutQueue:
         """This step's rollout. That of a later step may be left running."""
         if not self._keys.max_staleness:
             return self._begin(step.items, step.number)()
-        self.forget_through(step.number - 1)  # a step's own stays until then, to be saved if the step fails
+        # A step's rollout is kept until the next step begins, so that it can be saved if its step fails.
+        self.forget_through(step.number - 1)
         for number, prompts in enumerate([step.items, *islice(step.upcoming(), self._keys.max_staleness)], step.number):
             if number not in self._ready:
                 self.settle()

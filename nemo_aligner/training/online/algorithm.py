@@ -19,8 +19,7 @@ from nemo_aligner.batch.sample import Sample, ints
 from nemo_aligner.data.encode.tokens import decode
 from nemo_aligner.data.records import Record
 from nemo_aligner.errors import InputError
-from nemo_aligner.losses.base import Loss, Metrics
-from nemo_aligner.losses.updates import mean_of
+from nemo_aligner.losses.base import Loss, Metrics, mean_of
 from nemo_aligner.models.source import ModelSource
 from nemo_aligner.parallel.divided import Divided
 from nemo_aligner.parallel.mesh import World
@@ -219,7 +218,7 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
         return wait
 
     def score(self, groups: Rollout, meanwhile: Callable[[], None] | None = None) -> None:
-        """Fill in the rewards, unless that was done when the episodes ended, and run `meanwhile` beside that."""
+        """Fill in the rewards while `meanwhile` runs. An environment's episodes were already scored when they ended."""
         if not self.toolbox.environment:
             self._score(groups, meanwhile)
         elif meanwhile:
@@ -252,7 +251,7 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
         An attempt that is masked or has no reward is dropped from its update.
         """
         with self.timed("actor"):
-            counted = attempts.map(lambda each: to_sample(each) if each.counts else None)
+            counted = attempts.map(lambda each: to_sample(each) if each.is_trained_on else None)
             batches = counted.batches(self.settings.model.global_batch_size) * passes
             health = {} if any(batches) else self.policy.evaluate(attempts.map(to_sample), loss)  # still log these
             return health | mean_of([self.update(batch, loss) for batch in batches], batches)
@@ -289,7 +288,7 @@ class OnlineAlgorithm(Algorithm[C, Prompt]):
         used = outcomes_of(trained) if trained else sampled
         report = self.describe(sampled, self._examples(groups, self.settings.rollout.num_logged_samples))
         gaps = [each.logprob_gap for group in used for each in group if each.logprob_gap is not None]
-        gap = max(gaps, default=metrics.pop("logprob_gap", math.nan))  # else it is that of the first update
+        gap = max(gaps, default=metrics.pop("logprob_gap", math.nan))  # the fallback comes from the first update
         rounding, own = ROUNDING_GAPS[self.player.responder.sampler.dtype], {"logprob_gap": gap}
         if self.settings.rollout.max_staleness:
             rounding, own["weight_version"] = math.inf, sampled[0][0].version

@@ -68,7 +68,7 @@ class Attempt:
         return self.trajectory.sample
 
     @property
-    def counts(self) -> bool:
+    def is_trained_on(self) -> bool:
         return self.reward is not None and not self.masked
 
     @property
@@ -99,7 +99,7 @@ class Attempt:
             checksum=zlib.crc32(done.generated.tobytes()),
             finished=done.finished,
             masked=self.masked,
-            counts=self.counts,
+            is_trained_on=self.is_trained_on,
             reward=self.reward,
             reward_parts=self.reward_parts,
             logged_metrics=self.logged_metrics,
@@ -119,7 +119,7 @@ class Outcome(NamedTuple):
     """Equal responses have equal checksums."""
     finished: bool
     masked: bool
-    counts: bool
+    is_trained_on: bool
     reward: Score
     reward_parts: dict[str, Score]
     logged_metrics: dict[str, float]

@@ -1,4 +1,4 @@
-"""Chooses how a model decodes. One on Transformers' code gets the fastest way that is right on its twin."""
+"""Chooses how a model decodes. A model on Transformers' code gets the fastest way that passes a check on its twin."""
 
 from typing import TYPE_CHECKING, Any, cast
 
