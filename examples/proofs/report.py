@@ -1,6 +1,7 @@
 """The table of results, and the picture of reward against KL."""
 
 from collections.abc import Mapping, Sequence
+from itertools import cycle
 from pathlib import Path
 from statistics import fmean, stdev
 
@@ -21,14 +22,13 @@ def change(before: Sequence[float], after: Sequence[float]) -> tuple[float, floa
 
 
 def table(results: Results) -> str:
-    lines = ["| Recipe | Metric | Before | After | Change | Minutes |", "|---|---|--:|--:|--:|--:|"]
+    lines = ["| Recipe | Metric | Before | After | Change |", "|---|---|--:|--:|--:|"]
     for recipe, seeds in results.items():
-        minutes = max(seed["seconds"] for seed in seeds) / 60
         for metric in seeds[0]["metrics"]:
             values = [seed["metrics"][metric] for seed in seeds]
             before, after = (", ".join(f"{fmean(each[side]):z.2f}" for each in values) for side in (0, 1))
             changes = ", ".join("{:+z.3f} ± {:.3f}".format(*change(*each)) for each in values)
-            lines.append(f"| `{recipe}` | {metric} | {before} | {after} | {changes} | {minutes:.0f} |")
+            lines.append(f"| `{recipe}` | {metric} | {before} | {after} | {changes} |")
     return "\n".join(lines)
 
 
@@ -41,7 +41,7 @@ def plot(results: Results, path: Path) -> None:
     shown = {
         recipe: [seed["metrics"] for seed in seeds] for recipe, seeds in results.items() if KL in seeds[0]["metrics"]
     }
-    for (recipe, seeds), marker in zip(shown.items(), "osD^vP*X", strict=False):
+    for (recipe, seeds), marker in zip(shown.items(), cycle("osD^vP*X<>"), strict=False):
         (x, x_error), (y, y_error) = (
             zip(*(_mean_and_error(seed[metric][1]) for seed in seeds), strict=True) for metric in (KL, POSITIVE)
         )

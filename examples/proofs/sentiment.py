@@ -6,14 +6,24 @@ their reward.
 
 from functools import partial
 
+import numpy as np
+
 from examples.proofs import measure
 from examples.proofs.reviews import Review
 from examples.proofs.trial import NO_END, START, Metrics, Row, Trial
-from nemo_aligner import DPOTrainer, KTOTrainer, PPOTrainer, ReinforceTrainer, RewardModelTrainer
+from nemo_aligner import (
+    DPOTrainer,
+    KTOTrainer,
+    PPOTrainer,
+    ReinforceTrainer,
+    RejectionSamplingTrainer,
+    RewardModelTrainer,
+    Trainer,
+)
 
 TOKENS = 16
 PAIRS, CANDIDATES = 320, 4
-RESPONSES = 2
+RESPONSES = 4
 """To each held-out prompt."""
 POSITIVE, KL = "Share positive", "KL from the start"
 OFFLINE = NO_END | {"trainer.max_epochs": 2}
@@ -66,24 +76,18 @@ def kto(trial: Trial) -> Metrics:
     return _change(trial, trial.train("kto", KTOTrainer, START, _pairs(trial), OFFLINE))
 
 
-def _online_keys(section: str, steps: int, **rollout: int) -> Row:
-    keys = {"length_params": {"max_length": TOKENS}, "mask_unfinished": False, **rollout}
-    return {"trainer.max_steps": steps, f"model.{section}": keys}
-
-
-def _prompts(trial: Trial) -> list[Row]:
-    return [{"prompt": review.prompt} for review in trial.reviews.train]
-
-
-def ppo(trial: Trial) -> Metrics:
-    keys = _online_keys("ppo", 50, num_rollout_samples=64)
-    return _change(trial, trial.train("ppo", PPOTrainer, START, _prompts(trial), keys, reward=measure.JUDGE))
-
-
-def reinforce(trial: Trial) -> Metrics:
-    keys = _online_keys("reinforce", 24)
-    model = trial.train("reinforce", ReinforceTrainer, START, _prompts(trial), keys, reward=measure.JUDGE)
+def online(trial: Trial, name: str, trainer: type[Trainer], steps: int, keys: Row) -> Metrics:
+    section = f"model.{trainer.algorithm.schema.section}"
+    common = {f"{section}.length_params.max_length": TOKENS, f"{section}.mask_unfinished": False}
+    prompts = [{"prompt": review.prompt} for review in trial.reviews.train]
+    model = trial.train(
+        name, trainer, START, prompts, common | {"trainer.max_steps": steps} | keys, reward=measure.JUDGE
+    )
     return _change(trial, model)
+
+
+def ppo(trial: Trial, name: str, steps: int, keys: Row) -> Metrics:
+    return online(trial, name, PPOTrainer, steps, {"model.ppo.num_rollout_samples": 64} | keys)
 
 
 def reward_model(trial: Trial) -> Metrics:
@@ -93,10 +97,12 @@ def reward_model(trial: Trial) -> Metrics:
         good, bad = ([" ".join(x.words[-32:]) for x in reviews if x.positive == side] for side in (True, False))
         return [{"chosen": chosen, "rejected": rejected} for chosen, rejected in zip(good, bad, strict=False)]
 
-    model = trial.train("rm", RewardModelTrainer, START, pairs(trial.reviews.train), NO_END)
+    model = trial.train("rm", RewardModelTrainer, START, pairs(trial.reviews.train), OFFLINE)
     held_out = pairs(trial.reviews.held_out)
     chosen, rejected = (measure.rewards(model, [pair[side] for pair in held_out]) for side in ("chosen", "rejected"))
-    right = [float(good > bad) for good, bad in zip(chosen, rejected, strict=True)]
+    wins = np.greater.outer(chosen, rejected)
+    # Each chosen text meets every rejected one. These items have that mean, and about DeLong's standard error.
+    right = (wins.mean(0) + wins.mean(1) - wins.mean()).tolist()
     return {"Pairs ranked right, against chance": ([0.5] * len(right), right)}
 
 
@@ -107,7 +113,25 @@ RECIPES = {
     "simpo": partial(pairwise, name="simpo", preference_loss="simpo", ref_policy_kl_penalty=2.0),
     "orpo": partial(pairwise, name="orpo", preference_loss="orpo"),
     "kto": kto,
-    "ppo": ppo,
-    "reinforce": reinforce,
+    "ppo": partial(ppo, name="ppo", steps=50, keys={}),
+    "reinforce": partial(online, name="reinforce", trainer=ReinforceTrainer, steps=24, keys={}),
+    "rs": partial(online, name="rs", trainer=RejectionSamplingTrainer, steps=24, keys={}),
     "rm": reward_model,
 }
+
+_SLOW = {"model.optim.lr": 5e-6}
+_SPREAD = 5.6  # the standard deviation of the start model's rewards
+_SCALED = {
+    "reward.standardization": {"enable": True, "mean": 0.0, "std": _SPREAD},
+    "trainer.ppo.initial_policy_kl_penalty": 0.01 / _SPREAD,  # the default, in the same proportion to the reward
+}
+_PPO_VARIANTS: dict[str, Row] = {
+    "ppo-short": {},
+    "ppo-short-lora": {"model.peft.peft_scheme": "lora"},
+    "ppo-slow": _SLOW,
+    "ppo-slow-passes": _SLOW | {"model.ppo.num_iterations": 4},
+    "ppo-slow-warm-critic": _SLOW | {"trainer.ppo.critic_warmup_steps": 7},
+    "ppo-slow-scaled": _SLOW | _SCALED,
+}
+PPO_ABLATIONS = {name: partial(ppo, name=name, steps=12, keys=keys) for name, keys in _PPO_VARIANTS.items()}
+"""Short runs that show what makes PPO slow: at its default rate, and at a quarter of it with one remedy at a time."""

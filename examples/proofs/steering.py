@@ -1,6 +1,7 @@
 """SteerLM, with a film's `quality` as the attribute: a short sentence is 4 if its review is positive, and else 0."""
 
 import re
+from functools import partial
 from statistics import fmean
 
 from examples.proofs import measure
@@ -64,17 +65,22 @@ def steerlm(trial: Trial) -> Metrics:
     return {"Share as asked": (_as_asked(trial, "start", START), _as_asked(trial, "steerlm", _conditioned(trial)))}
 
 
-def steerlm2(trial: Trial) -> Metrics:
+def steerlm2(trial: Trial, name: str, with_base: bool) -> Metrics:
+    """The attribute model needs its three epochs: for the first two, it may predict little more than the mean."""
+    start, base = _conditioned(trial), _unconditioned(trial)
     rated = trial.command("rated", ["steerlm", "regression"], _ratings(trial))
-    attributes = trial.train("attributes", RewardModelTrainer, START, rated, {"trainer.max_epochs": 2})
-    start = _conditioned(trial)
-    words = ["steerlm", "sample", "--model", start, "--reward", attributes, "--base", _unconditioned(trial)]
+    attributes = trial.train("attributes", RewardModelTrainer, base, rated, {"trainer.max_epochs": 3})
+    words = ["steerlm", "sample", "--model", start, "--reward", attributes, *["--base", base] * with_base]
     words += [f"model.seed={trial.seed}", "steerlm2.num_responses=4"]
     words += [f"model.inference.length_params.max_length={TOKENS}"]
     prompts = [{"prompt": PROMPT, "response": "", "quality": label} for label in LABELS] * 96
-    candidates = trial.command("candidates", words, prompts)
-    model = trial.train("steerlm2", SteerLM2Trainer, start, candidates, {"trainer.max_epochs": 2})
-    return {"Share as asked": (_as_asked(trial, "steerlm", start), _as_asked(trial, "steerlm2", model))}
+    candidates = trial.command(f"{name}-candidates", words, prompts)
+    model = trial.train(name, SteerLM2Trainer, start, candidates, {"trainer.max_epochs": 2})
+    return {"Share as asked": (_as_asked(trial, "steerlm", start), _as_asked(trial, name, model))}
 
 
-RECIPES = {"steerlm": steerlm, "steerlm2": steerlm2}
+RECIPES = {
+    "steerlm": steerlm,
+    "steerlm2": partial(steerlm2, name="steerlm2", with_base=True),
+    "steerlm2-no-base": partial(steerlm2, name="steerlm2-no-base", with_base=False),
+}

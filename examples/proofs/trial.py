@@ -4,7 +4,6 @@ import json
 import shutil
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,11 +39,7 @@ class Trial:
         return json.loads(path.read_text())
 
     def result(self, name: str, recipe: "Callable[[Trial], Metrics]") -> Row:
-        def timed() -> Row:
-            started = time.monotonic()
-            return {"metrics": recipe(self), "seconds": time.monotonic() - started}
-
-        return self.once(f"{name}.result", timed)
+        return self.once(f"{name}.result", lambda: {"metrics": recipe(self)})
 
     def train(self, name: str, trainer: type[Trainer], model: str, rows: Any, keys: Row, **arguments: Any) -> str:
         """Return the trained model's folder. The runs are short, so one that was interrupted starts again."""

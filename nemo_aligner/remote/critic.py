@@ -68,9 +68,10 @@ class RemoteCritic:
 
         return samples.through_first_rank(ask).map(torch.from_numpy)
 
-    def train(self, samples: Divided[ValueSample | None]) -> Callable[[], Metrics]:
+    def train(self, samples: Divided[ValueSample | None], passes: int) -> Callable[[], Metrics]:
         size = self.info["global_batch_size"]
-        parts = list(enumerate(chunks(samples.moved(0).own, max(self._rows // size, 1) * size), self._requests))
+        one_pass = list(chunks(samples.moved(0).own, max(self._rows // size, 1) * size))
+        parts = list(enumerate(one_pass * passes, self._requests))
         self._requests += len(parts)
         self._place = self._place._replace(trained_by=self._session.item())
         pending = self._server.each(self._update, parts, at_once=1)
@@ -79,7 +80,7 @@ class RemoteCritic:
             updates = [update for reply in self._ranks.first_does(pending) for update in reply]
             if any(update["skipped"] for update in updates):
                 log.warning("the critic's loss or gradient is not finite, so an update is skipped")
-            return mean_of(updates, samples.batches(size))
+            return mean_of(updates, samples.batches(size) * passes)
 
         return metrics
 

@@ -131,7 +131,11 @@ def public_name(name: str) -> str:
 
 
 def _main_settings(card: Card, has_lora: bool) -> Iterator[tuple[str, Any]]:
-    for key, value in (dict(leaves(card.state.settings)) | dict(card.shown_as)).items():
+    settings = dict(leaves(card.state.settings)) | dict(card.shown_as)
+    for key, value in settings.items():
+        section, is_tuning, _ = key.partition(".lora_tuning.")
+        if is_tuning and settings.get(f"{section}.peft_scheme") == "none":
+            continue  # it was not used, and a command that repeated it would turn LoRA on
         is_main = _ALWAYS.fullmatch(key) or (has_lora and key.endswith((".adapter_dim", ".target_modules")))
         # With a saved start adapter, the `lora_tuning` keys other than dropout were not used.
         if START_ADAPTER in card.state.model_fingerprints and key.startswith("model.peft.lora_tuning."):

@@ -125,7 +125,7 @@ def test_every_pass_updates_both_models_and_counts_in_their_schedules(gpt2, tmp_
     optim = {"lr": 6e-3, "sched": {"name": "linear"}}
     keys = {
         "trainer.max_steps": 1,
-        "model.ppo": {"num_iterations": 3, "num_rollout_samples": 8, "mask_unfinished": False},
+        "model.ppo": {"num_iterations": 3, "num_rollout_samples": 6, "mask_unfinished": False},
         "model.global_batch_size": 4,
         "model.optim": optim,
         "critic.optim": optim,
@@ -133,7 +133,7 @@ def test_every_pass_updates_both_models_and_counts_in_their_schedules(gpt2, tmp_
     runs.train("ppo", gpt2, tmp_path, keys)
     for made in updates.values():
         batches, metrics = zip(*made, strict=True)
-        assert batches == batches[:2] * 3 and batches[0] != batches[1]
+        assert batches == batches[:2] * 3 and list(map(len, batches[:2])) == [4, 2]
         assert [each["lr"] for each in metrics] == pytest.approx([6e-3, 5e-3, 4e-3, 3e-3, 2e-3, 1e-3])
     assert updates[ClippedPolicyLoss][2][1]["clip_fraction"] > 0  # the ratio is still to the policy that sampled
 

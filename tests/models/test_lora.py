@@ -140,6 +140,11 @@ def test_an_adapter_from_peft_trains_as_it_does_there(models, tmp_path, family, 
         torch.testing.assert_close(ours, model(IDS).logits, rtol=1e-3, atol=1e-3)
 
 
+def test_the_critics_adapters_start_as_the_policys_do():
+    settings = PPOTrainer("m", overrides=[f"{TUNING}.column_init_method=xavier"]).settings
+    assert settings.critic.peft.lora_tuning.column_init_method == "xavier"
+
+
 def test_adapters_start_as_pefts_do(llama, tmp_path):
     """The default rates are meant for this start. At Xavier's larger one, two updates broke a model's tool calls."""
     out = runs.train("sft", llama, tmp_path, {"model.peft.peft_scheme": "lora", "trainer.max_steps": 0}).out

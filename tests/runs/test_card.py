@@ -32,7 +32,9 @@ def test_it_gives_the_method_base_data_settings_and_metrics(llama, tmp_path, mon
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *arguments, **named: llama)
     rows = tiny.pair_rows(9)
     files = {"rows": tiny.write_rows(tmp_path / "pairs.jsonl", rows), "val": tiny.pair_rows(3, seed=1)}
-    result = runs.train("dpo", "someone/tiny-llama", tmp_path / "run", {"model.optim.betas": [0.5, 0.6]}, **files)
+    unused_lora = {"peft_scheme": "none", "lora_tuning": {"column_init_method": "xavier"}}  # as in NeMo-Aligner's files
+    keys = {"model.optim.betas": [0.5, 0.6], "model.peft": unused_lora}
+    result = runs.train("dpo", "someone/tiny-llama", tmp_path / "run", keys, **files)
     card = ModelCard.load(result.model / "README.md")
     assert card.data.to_dict() == {
         "base_model": "someone/tiny-llama",
@@ -48,6 +50,7 @@ def test_it_gives_the_method_base_data_settings_and_metrics(llama, tmp_path, mon
     settings = yaml.safe_load(block(result.model, "yaml"))
     assert settings["model.optim.betas"] == [0.5, 0.6] and settings["model.optim.lr"] == saved["optim"]["lr"]
     assert settings["model.dpo.ref_policy_kl_penalty"] == saved["dpo"]["ref_policy_kl_penalty"]
+    assert not any("lora" in key for key in settings)
 
 
 @pytest.mark.parametrize("algorithm", ["sft", "rm"])

@@ -22,7 +22,7 @@ from nemo_aligner.training.settings import RunSettings
 class SteerLM2Settings(RunSettings):
     section = "steerlm2"
     base_config = "gpt_steerlm2"
-    rates = DefaultRates(9e-6, 5e-6, 5e-5)
+    rates = DefaultRates(3e-5, 5e-6, 5e-5)
     aliases = (
         (r"trainer\.sft\.(.+)", r"trainer.steerlm2.\1"),
         (r"model\.steerlm2\.((?:forward_)?micro_batch_size)", r"model.\1"),

@@ -36,8 +36,8 @@ class Critic(Protocol):
     def values(self, samples: Divided[Sample]) -> Divided[Tensor]:
         """The standardised value at each position in each sample's `sources`: one per response token."""
 
-    def train(self, samples: Divided[ValueSample | None]) -> Callable[[], Metrics]:
-        """Start training, with one update per global batch. Returns a function that waits for the mean metrics.
+    def train(self, samples: Divided[ValueSample | None], passes: int) -> Callable[[], Metrics]:
+        """Start these passes, each with one update per global batch. Returns a function that waits for mean metrics.
 
         A None in `samples` takes up a place in its batch, but is not trained on.
         """
@@ -67,14 +67,14 @@ class LocalCritic(Critic):
     def values(self, samples: Divided[Sample]) -> Divided[Tensor]:
         return self.engine.forward_each(samples).map(lambda outputs: self._scale(outputs.values))
 
-    def updates(self, samples: Divided[ValueSample | None]) -> list[Metrics]:
+    def updates(self, samples: Divided[ValueSample | None], passes: int = 1) -> list[Metrics]:
         self._between_updates.close()
-        updates = [self.engine.update(batch, self._loss) for batch in samples.batches(self._batch_size)]
+        updates = [self.engine.update(batch, self._loss) for batch in samples.batches(self._batch_size) * passes]
         self._offload()
         return updates
 
-    def train(self, samples: Divided[ValueSample | None]) -> Callable[[], Metrics]:
-        metrics = mean_of(self.updates(samples), samples.batches(self._batch_size))
+    def train(self, samples: Divided[ValueSample | None], passes: int) -> Callable[[], Metrics]:
+        metrics = mean_of(self.updates(samples, passes), samples.batches(self._batch_size) * passes)
         return lambda: metrics
 
     def saved_tensors(self) -> dict[str, Tensor]:

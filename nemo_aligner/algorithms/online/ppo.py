@@ -185,7 +185,7 @@ class PPO(OnlineAlgorithm[PPOSettings]):
             return super().planned_updates(role, batch_sizes)
         rollouts = [*[self.batch_size] * self.settings.loop.critic_warmup_steps, *batch_sizes]
         passes, per_update = self.settings.method.num_iterations, self.settings.critic.global_batch_size
-        return sum(math.ceil(passes * size / per_update) for size in rollouts)
+        return passes * sum(math.ceil(size / per_update) for size in rollouts)
 
     def start(self, batch_sizes: Sequence[int]) -> None:
         self.critic: Critic
@@ -230,7 +230,7 @@ class PPO(OnlineAlgorithm[PPOSettings]):
             groups = self.roll_out(prompts, "rollout", step.number, round_) if round_ else self.rollouts.take(step)
             experience = self._experience(groups, step.number, round_)
             with self.timed("critic"):
-                trained = self.critic.train(experience.for_critic.select([*range(len(prompts))] * passes))
+                trained = self.critic.train(experience.for_critic, passes)
             if round_ == warmup:
                 actor = self.train_on(experience.shuffled, experience.for_actor, self.actor_loss, passes)
             with self.timed("critic"):

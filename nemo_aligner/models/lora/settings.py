@@ -26,7 +26,7 @@ TARGETS = {
 InitMethod = Literal["kaiming", "xavier", "normal", "zero"]
 
 _UNSET = "unset"
-_INHERITED = {"target_modules", "adapter_dim", "alpha", "train_new_tokens"}
+_INHERITED = {"target_modules", "adapter_dim", "alpha", "column_init_method", "row_init_method", "train_new_tokens"}
 
 
 class LoraSettings(Settings):
@@ -104,7 +104,7 @@ class PeftSettings(Settings):
 
 
 def completed(keys: Any, defaults: PeftSettings) -> Any:
-    """A `peft` section before validation, with its scheme, targets, rank and alpha filled in where they are unset."""
+    """A `peft` section before validation, with its scheme and the `_INHERITED` keys filled in where unset."""
     keys = _without_unset(keys)
     if not (isinstance(keys, dict) and isinstance(tuning := keys.get("lora_tuning", {}), dict)):
         return keys  # validation will report the error
