@@ -57,6 +57,12 @@ def test_a_combined_server_at_tp2_gives_the_in_process_run(llama, expected, comb
     runs.assert_same_run(ppo(llama, tmp_path, combined, actor), expected)
 
 
+def test_a_served_critic_makes_the_same_passes(llama, reward_model, combined, tmp_path):
+    passes = {"model.ppo.num_iterations": 2}
+    own = ppo(llama, tmp_path / "own", passes, inside(CRITIC | SCALE), reward=reward_model)
+    runs.assert_same_run(ppo(llama, tmp_path / "served", passes, combined), own)
+
+
 def test_separate_servers_at_pp2_give_the_in_process_run(llama, reward_model, expected, combined, tmp_path):
     port = free_port()
     keys = [f"pretrained_checkpoint.restore_from_path={reward_model}", f"trainer.ppo.port={port}", "trainer.devices=2"]
