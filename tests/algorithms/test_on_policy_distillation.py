@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from nemo_aligner import DistillationTrainer, InputError
-from nemo_aligner.algorithms.offline import distill_on_policy
+from nemo_aligner.algorithms.distillation import on_policy
 from nemo_aligner.batch.outputs import Outputs
 from nemo_aligner.cli.main import main
 from nemo_aligner.commands.dry_run.plan import make_plan
@@ -97,7 +97,7 @@ def test_a_resumed_lora_run_is_exact_and_two_ranks_agree(llama, teacher, tmp_pat
 def test_validation_in_parts_keeps_each_rows_seed(llama, teacher, tmp_path, monkeypatch):
     small, val = {"trainer.max_steps": 1, "model.global_batch_size": 2}, tiny.prompt_rows(5, seed=1)
     whole = train(llama, teacher, tmp_path / "whole", small, val=val)
-    monkeypatch.setattr(distill_on_policy, "_VALIDATED_AT_ONCE", 3)
+    monkeypatch.setattr(on_policy, "_VALIDATED_AT_ONCE", 3)
     runs.assert_same_run(train(llama, teacher, tmp_path / "parts", small, val=val).out, whole.out)
 
 
