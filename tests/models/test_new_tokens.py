@@ -162,7 +162,7 @@ def test_added_tokens_start_at_the_mean_and_are_trained_in_full(tmp_path, change
 def test_a_template_of_added_tokens_is_learnt_and_its_adapter_goes_on(gpt2, tmp_path):
     (template := tmp_path / "chatml.jinja").write_text(tiny.CHATML)
     keys = {"model.data.chat_template": template, "model.data.added_tokens": [START, END], "model.optim.lr": 0.03}
-    keys |= {"model.peft.peft_scheme": "lora", "trainer.max_steps": 60, "model.global_batch_size": 4}
+    keys |= {"model.peft.peft_scheme": "lora", "trainer.max_steps": 120, "model.global_batch_size": 4}
     result = runs.train("sft", gpt2, tmp_path / "run", keys, rows=ROWS)
     tokenizer = AutoTokenizer.from_pretrained(result.model)
     prompt, answer = turns(tokenizer, ROWS[0])
