@@ -6,9 +6,9 @@ from pathlib import Path
 from statistics import fmean, stdev
 
 from examples.proofs.sentiment import KL, POSITIVE
-from examples.proofs.trial import Row
+from examples.proofs.trial import Metrics
 
-Results = Mapping[str, Sequence[Row]]
+Results = Mapping[str, Sequence[Metrics]]
 """Each recipe's result for every seed."""
 
 
@@ -24,8 +24,8 @@ def change(before: Sequence[float], after: Sequence[float]) -> tuple[float, floa
 def table(results: Results) -> str:
     lines = ["| Recipe | Metric | Before | After | Change |", "|---|---|--:|--:|--:|"]
     for recipe, seeds in results.items():
-        for metric in seeds[0]["metrics"]:
-            values = [seed["metrics"][metric] for seed in seeds]
+        for metric in seeds[0]:
+            values = [seed[metric] for seed in seeds]
             before, after = (", ".join(f"{fmean(each[side]):z.2f}" for each in values) for side in (0, 1))
             changes = ", ".join("{:+z.3f} ± {:.3f}".format(*change(*each)) for each in values)
             lines.append(f"| `{recipe}` | {metric} | {before} | {after} | {changes} |")
@@ -38,9 +38,7 @@ def plot(results: Results, path: Path) -> None:
 
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes, start = figure.subplots(), []
-    shown = {
-        recipe: [seed["metrics"] for seed in seeds] for recipe, seeds in results.items() if KL in seeds[0]["metrics"]
-    }
+    shown = {recipe: seeds for recipe, seeds in results.items() if KL in seeds[0]}
     for (recipe, seeds), marker in zip(shown.items(), cycle("osD^vP*X<>"), strict=False):
         (x, x_error), (y, y_error) = (
             zip(*(_mean_and_error(seed[metric][1]) for seed in seeds), strict=True) for metric in (KL, POSITIVE)

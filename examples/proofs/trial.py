@@ -38,8 +38,8 @@ class Trial:
             partial.replace(path)
         return json.loads(path.read_text())
 
-    def result(self, name: str, recipe: "Callable[[Trial], Metrics]") -> Row:
-        return self.once(f"{name}.result", lambda: {"metrics": recipe(self)})
+    def result(self, name: str, recipe: "Callable[[Trial], Metrics]") -> Metrics:
+        return self.once(f"{name}.result", lambda: recipe(self))
 
     def train(self, name: str, trainer: type[Trainer], model: str, rows: Any, keys: Row, **arguments: Any) -> str:
         """Return the trained model's folder. The runs are short, so one that was interrupted starts again."""

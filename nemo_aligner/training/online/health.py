@@ -82,9 +82,8 @@ class Warnings:
                 "each prompt's responses all got the same reward, so it teaches nothing: they are compared only with "
                 f"each other. If this lasts, raise {self._key}.num_rollouts_per_prompt, or give partial credit"
             )
-        if any(each.is_trained_on for each in attempts) and not any(
-            each.advantage for each in attempts if each.is_trained_on
-        ):
+        advantages = [each.advantage for each in attempts if each.is_trained_on]
+        if advantages and not any(advantages):
             if not any(each.masked for each in attempts):
                 return "every advantage was 0 although the rewards differed, so the reward teaches nothing"
             return (
