@@ -3,9 +3,10 @@
 import signal
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 class TimedOut(BaseException):
@@ -16,14 +17,19 @@ def on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-@contextmanager
-def interrupted_after(seconds: float) -> Iterator[None]:
-    """Raise `TimedOut` after `seconds`. A thread interrupts waits; a CPU timer interrupts code that holds the GIL."""
-    deadline, done, fired = time.monotonic() + seconds, threading.Event(), []
+def call_within(seconds: float, function: Callable[[], T]) -> T:
+    """Return the function's result, or raise `TimedOut` after `seconds`.
+
+    A thread interrupts waits, and a CPU timer interrupts code that holds the GIL. Both repeat until the function ends.
+    This is no context manager, because a signal could then arrive as `__exit__` begins, and leave them running.
+    """
+    deadline, done = time.monotonic() + seconds, threading.Event()
+    is_running = was_interrupted = False
 
     def interrupt(number: int, frame: Any) -> None:
-        if time.monotonic() >= deadline and not done.is_set():
-            fired.append(number)
+        nonlocal was_interrupted
+        if is_running and time.monotonic() >= deadline:
+            was_interrupted = True
             raise TimedOut
 
     def watch(main: int) -> None:
@@ -35,11 +41,13 @@ def interrupted_after(seconds: float) -> Iterator[None]:
     watcher.start()
     signal.setitimer(signal.ITIMER_VIRTUAL, seconds, 0.1)
     try:
-        yield
+        is_running = True
+        return function()
     finally:
+        is_running = False  # before any call, since Python runs signal handlers at calls
         done.set()
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         watcher.join()
         signal.signal(signal.SIGVTALRM, previous)
-    if fired:  # a bare `except` caught it, so the result cannot be trusted
-        raise TimedOut
+        if was_interrupted:  # even if a bare `except` caught it: the result or the error cannot be trusted
+            raise TimedOut

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from nemo_aligner.time_limit import TimedOut, interrupted_after, on_main_thread
+from nemo_aligner.time_limit import TimedOut, call_within, on_main_thread
 
 
 class Caller:
@@ -28,9 +28,7 @@ class Caller:
             return self._in_loop(lambda: self._function(**arguments), seconds)
 
         def result() -> Any:
-            with interrupted_after(seconds):
-                returned = self._function(**arguments)
-                returned = list(returned) if isinstance(returned, Iterator) else returned
+            returned = call_within(seconds, lambda: _unrolled(self._function(**arguments)))
             return self._in_loop(lambda: returned, seconds)() if inspect.isawaitable(returned) else returned
 
         return result
@@ -39,8 +37,7 @@ class Caller:
         async def run() -> Any:
             try:
                 returned = call()
-                returned = await returned if inspect.isawaitable(returned) else returned
-                return list(returned) if isinstance(returned, Iterator) else returned
+                return _unrolled(await returned if inspect.isawaitable(returned) else returned)
             except SystemExit as error:  # it would end the loop, and leave its caller waiting
                 raise RuntimeError(f"it exited with {error.code!r}") from None
 
@@ -59,3 +56,8 @@ class Caller:
             return future.result()
 
         return result
+
+
+def _unrolled(returned: Any) -> Any:
+    """An iterator as a list, so that its work counts towards the time limit."""
+    return list(returned) if isinstance(returned, Iterator) else returned

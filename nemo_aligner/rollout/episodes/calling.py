@@ -4,7 +4,6 @@ import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
-from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -14,7 +13,7 @@ from nemo_aligner.config.imports import describe
 from nemo_aligner.console import any_rank_log
 from nemo_aligner.errors import InputError
 from nemo_aligner.threads import WorkerThread, in_thread
-from nemo_aligner.time_limit import TimedOut, interrupted_after, on_main_thread
+from nemo_aligner.time_limit import TimedOut, call_within, on_main_thread
 
 T = TypeVar("T")
 
@@ -67,9 +66,9 @@ class ToolCaller:
 
     def call_here(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
         """Return the function's result, or raise `CallFailed`. The time limit holds only on the main thread."""
+        call = partial(function, **arguments)
         try:
-            with interrupted_after(self.timeout) if on_main_thread() else nullcontext():
-                return function(**arguments)
+            return call_within(self.timeout, call) if on_main_thread() else call()
         except TimedOut:
             raise NoReply(self.timeout) from None
         except (Exception, SystemExit) as error:
