@@ -130,7 +130,9 @@ def assert_same_run(run, expected, exact=False):
         names, own = ({name for name in x if "time" not in name and "per_second" not in name} for x in (wanted, line))
         assert own == names
         for name in names:
-            close = wanted[name] if exact else pytest.approx(wanted[name], rel=1e-4, abs=1e-5)
+            # The gap is one token's, not a mean. The timing of tools alone changes its batch, and so moves it by 7e-6.
+            rounding = 1e-4 if name.endswith("logprob_gap") else 1e-5
+            close = wanted[name] if exact else pytest.approx(wanted[name], rel=1e-4, abs=rounding)
             assert line[name] == close, f"{name} at step {line['step']}"
     ours, theirs = (
         [(line["prompt"], line["response"]) for line in lines(Path(each) / "samples.jsonl")] for each in (run, expected)
