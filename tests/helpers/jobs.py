@@ -79,10 +79,12 @@ class Job:
         return self.log.read_text()
 
     def members(self):
-        found = []
+        """Their process ids. The command is asked directly, since /proc shows no variables while a program loads."""
+        found = {self.process.pid} if self.process.poll() is None else set()
         for path in Path("/proc").glob("[0-9]*/environ"):
             with contextlib.suppress(OSError):
-                found += [int(path.parent.name)] * (f"TEST_JOB={self.mark}".encode() in path.read_bytes().split(b"\0"))
+                if f"TEST_JOB={self.mark}".encode() in path.read_bytes().split(b"\0"):
+                    found.add(int(path.parent.name))
         return found
 
     def wait_for(self, condition):
