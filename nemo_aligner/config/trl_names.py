@@ -73,6 +73,7 @@ _KEYS = {
     "reward_weights": "reward.weights",
     "epsilon": "model.<a>.ratio_eps",
     "epsilon_high": "model.<a>.ratio_eps_high",
+    "num_ppo_epochs": "model.<a>.num_iterations",
     "entropy_coef": "model.<a>.entropy_bonus",
     "use_vllm": "model.<a>.backend=vllm",
     "vllm_server_base_url": "model.<a>.generation_url",

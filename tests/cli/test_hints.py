@@ -58,6 +58,7 @@ def suggested(name, command):
         ("dpo beta=0.1", "'model.dpo.ref_policy_kl_penalty'"),
         ("grpo +model.grpo.beta=0.1", "'model.grpo.kl_penalty'"),
         ("reinforce --beta 0.1", "'trainer.reinforce.initial_policy_kl_penalty'"),
+        ("ppo num_ppo_epochs=4", "'model.ppo.num_iterations'"),
         ("grpo num_generations=8", "'model.grpo.num_rollouts_per_prompt'"),
         ("grpo max_length=8", "'model.encoder_seq_length'"),
         ("grpo model.grpo.max_length=8", "'model.grpo.length_params.max_length'"),
@@ -96,7 +97,7 @@ def test_the_names_are_trls_and_a_trainers_own_have_keys_in_its_command():
 
     configs = [getattr(trl, name) for name in (*TRL_CONFIGS, "ModelConfig", "ScriptArguments")]
     others = {*GenerationConfig().to_dict(), *inspect.signature(EarlyStoppingCallback).parameters}
-    others.add("warmup_ratio")  # Transformers 5 removed it, but scripts still have it
+    others |= {"warmup_ratio", "num_ppo_epochs"}  # Transformers and TRL removed these, but scripts still have them
     assert TRL_NAMES.keys() <= others.union(*map(names, [*configs, AsyncGRPOConfig]))
     for config, command in TRL_CONFIGS.items():
         own = names(getattr(trl, config)) & {"beta", "learning_rate", "num_generations", "max_completion_length"}
@@ -113,7 +114,7 @@ def test_the_hints_agree_with_the_manual():
     table = (runs.ROOT / "docs/start/from-trl.md").read_text().partition("## Arguments")[2].partition("\n## ")[0]
     compared = set()
     for theirs, ours in re.findall(r"^\| (.+) \| (.+) \|$", table, re.MULTILINE):
-        commands = [name.lower() for name in re.findall(r"\b(DPO|KTO|GRPO)\b", theirs)] or ["grpo", "kto"]
+        commands = [name.lower() for name in re.findall(r"\b(DPO|KTO|GRPO|PPO)\b", theirs)] or ["grpo", "kto"]
         names, keys = spelled_out(theirs), [key for key in spelled_out(ours) if re.match(r"\w+\.", key)]
         if not keys or "Trainer" in theirs.replace("AsyncGRPOTrainer", "") or ours.startswith("[The same]"):
             continue
