@@ -1,12 +1,14 @@
 """A time limit on users' code that runs on the main thread."""
 
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_REPEAT_SECONDS = 0.1
 
 
 class TimedOut(BaseException):
@@ -33,13 +35,13 @@ def call_within(seconds: float, function: Callable[[], T]) -> T:
             raise TimedOut
 
     def watch(main: int) -> None:
-        while not done.wait(max(deadline - time.monotonic(), 0.1)):
+        while not done.wait(max(deadline - time.monotonic(), _REPEAT_SECONDS)):
             signal.pthread_kill(main, signal.SIGVTALRM)
 
     previous = signal.signal(signal.SIGVTALRM, interrupt)  # SIGALRM is left to the function
     watcher = threading.Thread(target=watch, args=(threading.get_ident(),), daemon=True)
     watcher.start()
-    signal.setitimer(signal.ITIMER_VIRTUAL, seconds, 0.1)
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds, _REPEAT_SECONDS)
     try:
         is_running = True
         return function()
@@ -49,5 +51,6 @@ def call_within(seconds: float, function: Callable[[], T]) -> T:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         watcher.join()
         signal.signal(signal.SIGVTALRM, previous)
-        if was_interrupted:  # even if a bare `except` caught it: the result or the error cannot be trusted
+        # Even if a bare `except` caught the timeout, the result or the error cannot be trusted. Ctrl-C still counts.
+        if was_interrupted and not isinstance(sys.exception(), KeyboardInterrupt):
             raise TimedOut

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from pydantic import PositiveFloat
 from torch.nn import Module
 
 from nemo_aligner.batch.chunks import chunks
 from nemo_aligner.commands.tool import InferenceModelSettings, InferenceSettings, Inputs, Overrides, Tool
+from nemo_aligner.config.settings import Timeout
 from nemo_aligner.data.encode.encoder import Encoder
 from nemo_aligner.data.layouts import Layouts
 from nemo_aligner.data.read.python_rows import PathLike
@@ -43,7 +43,7 @@ class ScoreModelSettings(InferenceModelSettings):
 
 class ScoreRewardSettings(ClassifierSettings):
     judge: JudgeSettings = JudgeSettings()
-    timeout: PositiveFloat = RewardSettings.model_fields["timeout"].default
+    timeout: Timeout = RewardSettings.model_fields["timeout"].default
     """Seconds that a reward function may take for a batch of rows, or the judge for a reply."""
 
 

@@ -4,13 +4,15 @@ import difflib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, ClassVar, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from nemo_aligner.config.trl_names import TRL_NAMES
 from nemo_aligner.errors import InputError
 
 Proportion = Annotated[float, Field(ge=0, le=1)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
+# In seconds. A huge number is meant as no limit, but overflows timers such as poll's, so it is lowered to 23 days.
+Timeout = Annotated[float, Field(gt=0), AfterValidator(lambda seconds: min(seconds, 2e6))]
 
 
 class Settings(BaseModel):

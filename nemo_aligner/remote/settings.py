@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from nemo_aligner.config.settings import Settings
+from nemo_aligner.config.settings import Settings, Timeout
 from nemo_aligner.errors import InputError
 
 TOKEN_VARIABLE = "NEMO_ALIGNER_TOKEN"
@@ -32,7 +32,7 @@ class ClientSettings(Settings):
     """Holds the servers' token. Unset: the environment variable `NEMO_ALIGNER_TOKEN`, if set."""
     startup_timeout: NonNegativeFloat = 60.0
     """Seconds to wait for a server to come up."""
-    timeout: PositiveFloat = 900.0
+    timeout: Timeout = 900.0
     """Seconds to wait for one reply."""
     retry_seconds: NonNegativeFloat = 10.0
     """How long a request is repeated after a lost connection or a full queue."""

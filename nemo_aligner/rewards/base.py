@@ -13,7 +13,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from torch import Tensor
 
 from nemo_aligner.batch.sample import Ints
-from nemo_aligner.config.settings import Settings
+from nemo_aligner.config.settings import Settings, Timeout
 from nemo_aligner.console import log
 from nemo_aligner.data.encode.encoder import Encoder
 from nemo_aligner.data.records import Answer, Messages, Record
@@ -88,7 +88,7 @@ class RewardSettings(ClassifierSettings):
     """
     weights: list[float] | None = None
     """The weight of each reward in `source`. Unset: 1 each. A reward with weight 0 is only logged."""
-    timeout: PositiveFloat = 300.0
+    timeout: Timeout = 300.0
     """Seconds that a reward function may take for a rollout, or the judge for a reply. After that, the run stops."""
     retries: NonNegativeInt = 3
     """How many times to retry a reward function that raises. The wait starts at 1 s and doubles, up to 30 s."""

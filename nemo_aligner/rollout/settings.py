@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
-from nemo_aligner.config.settings import Settings
+from nemo_aligner.config.settings import Settings, Timeout
 from nemo_aligner.errors import InputError
 from nemo_aligner.rollout.base import Sampling
 
@@ -67,7 +67,7 @@ class EpisodeSettings(GenerationSettings):
     """An environment to act in: `file.py:Class` in TRL's convention, or an OpenEnv server's `ws://` address."""
     max_turns: PositiveInt | None = None
     """The most assistant turns in an episode. `length_params.max_length` caps all its tokens, with tools' results."""
-    tool_timeout: PositiveFloat = 60.0
+    tool_timeout: Timeout = 60.0
     """Seconds to wait for a tool or an environment. After that, the model is told that its call gave no result."""
     tool_threads: bool = True
     """Run tools on threads, so that a slow one delays no other. False runs them in turn on the main thread."""

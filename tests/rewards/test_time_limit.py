@@ -1,5 +1,6 @@
 """The time limit on users' functions, with its signal arriving at every point where Python could handle it."""
 
+import asyncio
 import signal
 import sys
 import threading
@@ -8,6 +9,8 @@ from itertools import count
 
 import pytest
 
+from nemo_aligner.rewards.base import RewardSettings
+from nemo_aligner.rewards.calling import Caller
 from nemo_aligner.time_limit import TimedOut, call_within
 
 
@@ -65,3 +68,22 @@ def test_a_function_that_catches_the_timeout_and_raises_its_own_error_has_still_
     with pytest.raises(TimedOut):
         call_within(0.01, converts)
     assert call_within(600, lambda: 7) == 7
+
+
+def test_ctrl_c_after_a_timeout_is_still_ctrl_c():
+    def is_cancelled_while_it_cleans_up():
+        try:
+            time.sleep(600)
+        finally:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        call_within(0.01, is_cancelled_while_it_cleans_up)
+
+
+def test_a_huge_timeout_overflows_no_timer():
+    async def waits():
+        return await asyncio.sleep(0.05, 7)
+
+    seconds = RewardSettings(timeout=1e100).timeout
+    assert [Caller(function).begin({}, seconds)() for function in (lambda: 7, waits)] == [7, 7]

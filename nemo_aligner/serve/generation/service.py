@@ -11,6 +11,7 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
 from nemo_aligner.commands.language_model import LanguageModel, RunsLanguageModel
+from nemo_aligner.config.settings import Timeout
 from nemo_aligner.data.encode.tokens import vocabulary_hash
 from nemo_aligner.engine.create import compute_dtype
 from nemo_aligner.errors import AlignerError
@@ -38,7 +39,7 @@ class DecodingSettings(ListenSettings):
     """With more sequences than this under way, a request gets status 429."""
     bucket_megabytes: PositiveFloat | None = None
     """Weights arrive in buckets of this size, or of one larger tensor. Unset: 256 on a GPU, and 16 on a CPU."""
-    transfer_timeout: PositiveFloat = 300.0
+    transfer_timeout: Timeout = 300.0
     """Seconds to wait for a bucket."""
 
 
