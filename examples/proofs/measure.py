@@ -38,7 +38,7 @@ def sampled(line: Row) -> Answer:
 
 def positive(texts: Sequence[str]) -> list[float]:
     """The judge's probability that each text is positive."""
-    distinct = sorted(set(texts), key=len)
+    distinct = sorted(dict.fromkeys(texts), key=len)  # a set's order, and so the rounding, would vary between runs
     scores = [next(each["score"] for each in labels if each["label"] == "POSITIVE") for labels in _judge()(distinct)]
     return list(map(dict(zip(distinct, scores, strict=True)).__getitem__, texts))
 
