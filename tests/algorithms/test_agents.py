@@ -18,7 +18,7 @@ from tests.engine.test_layouts import killed_in_step_3, train_in_turn
 from tests.helpers import agents, runs, servers, tiny
 from tests.helpers.runs import layout
 
-ONLINE = (*runs.GROUPED, "ppo")
+LORA = runs.LORA | {"model.optim.lr": 0.1}  # at the rate of full tuning, an adapter hardly moves
 SETUPS = {
     "tools": {"tools": [agents.add], "reward": agents.busy},
     "environment": {"environment_factory": agents.Ledger, "reward": [agents.busy, agents.calls_made]},
@@ -40,7 +40,7 @@ def run(agent, tmp_path_factory):
         start(algorithm, agent, out, runs.SGD, keys, *overrides, **data, **SETUPS[setup])
         return out
 
-    train.alone = functools.cache(lambda *case: train(*case[:3], runs.LORA if case[3] == "lora" else {}))
+    train.alone = functools.cache(lambda *case: train(*case[:3], LORA if case[3] == "lora" else {}))
     return train
 
 
@@ -85,7 +85,7 @@ def test_any_layout_gives_the_same_run(run, sizes):
     def later(*arguments, **named):
         trainings.append(functools.partial(runs.train, *arguments, **named))
 
-    outs = {x: run(*x[:3], runs.LORA if x[3] == "lora" else {}, sizes, start=later) for x in CASES[:3]}
+    outs = {x: run(*x[:3], LORA if x[3] == "lora" else {}, sizes, start=later) for x in CASES[:3]}
     launch(functools.partial(train_in_turn, trainings), 2)
     for case, out in outs.items():
         runs.assert_same_run(out, run.alone(*case))
@@ -93,7 +93,7 @@ def test_any_layout_gives_the_same_run(run, sizes):
 
 @pytest.mark.parametrize("case", CASES[1:3], ids=str)
 def test_a_killed_run_resumes_with_the_rollouts_that_it_had_sampled_ahead(run, case, tmp_path):
-    tuning = runs.LORA if case[3] == "lora" else {}
+    tuning = LORA if case[3] == "lora" else {}
     run(*case[:3], tuning, out=tmp_path, start=killed_in_step_3)
     assert runs.series(tmp_path, "step") == [0, 1, 2]
     runs.assert_same_run(run(*case[:3], tuning, layout(dp=2) if tuning else {}, out=tmp_path), run.alone(*case))

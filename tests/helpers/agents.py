@@ -75,7 +75,7 @@ def call(name, **arguments):
 
 def _dialogue(rng):
     messages = [tiny.user(f"sum {rng.randint(1, 4)} {rng.randint(1, 4)}" + rng.choice(["", " please"]))]
-    for _ in range(rng.choice([0, 1, 1, 2])):
+    for _ in range(rng.choice([0] + [1] * 7 + [2] * 4)):
         a, b = rng.randint(1, 4), rng.randint(1, 4)
         messages += [
             call(rng.choice(["add"] * 5 + ["mul"]), a=a, b=b) | {"reasoning_content": tiny.sentence(rng, 1, 2)}
@@ -85,7 +85,11 @@ def _dialogue(rng):
 
 
 def make_agent(folder):
-    """Under Qwen3's template, which drops earlier turns' reasoning. It makes up to two calls, and not all are good."""
+    """Under Qwen3's template, which drops earlier turns' reasoning. It makes up to two calls, and not all are good.
+
+    Rounding gives each kind of CPU different weights. The rate decays so that all of them call about as often as the
+    dialogues do. A test may count on that, but not on any one episode.
+    """
     rng, tools = random.Random(0), [get_json_schema(add)]
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(False, use_regex=False), decoders.ByteLevel()
@@ -103,11 +107,13 @@ def make_agent(folder):
     sizes = {"num_hidden_layers": 2, "max_position_embeddings": 512, "initializer_range": 0.05}
     model = AutoModelForCausalLM.from_pretrained(tiny.make_model(folder, tokenizer=tokenizer, **sizes))
     optimizer, tokenizer.pad_token = torch.optim.AdamW(model.parameters(), 1e-2), "<|im_end|>"
-    for first in range(0, 800, 4):
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, (400 - step) / 150))
+    for first in range(0, 1600, 4):
         batch = tokenizer(texts[first % 400 :][:4], padding=True, return_tensors="pt")
         model(batch.input_ids, labels=batch.input_ids.masked_fill(batch.attention_mask == 0, -100)).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
+        schedule.step()
         optimizer.zero_grad()
     model.save_pretrained(folder)
     return folder
